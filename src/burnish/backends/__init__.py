@@ -1,0 +1,1 @@
+"""What turns a program into code. `native` generates it with LLVM."""

@@ -1,0 +1,1 @@
+"""From loop IR to LLVM IR, and from that to machine code."""

@@ -1,0 +1,44 @@
+"""Machine code from LLVM IR, through llvmlite."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import binding
+
+_llvm = threading.Lock()
+_BASELINE_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
+
+
+@contextmanager
+def _optimised(source: str, architecture: str, features: Sequence[str]) -> Iterator[tuple[Any, Any]]:
+    with _llvm, binding.create_context() as context, binding.parse_assembly(source, context) as module:
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
+        machine = binding.Target.from_triple(module.triple).create_target_machine(
+            cpu=_BASELINE_CPUS[architecture],
+            features=",".join(f"+{feature}" for feature in features),
+            opt=2,
+            reloc="pic",
+            codemodel="small",
+        )
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        # Vectors and unrolling are the schedule's to decide.
+        options = binding.create_pipeline_tuning_options(speed_level=2)
+        options.loop_vectorization = options.slp_vectorization = False
+        options.loop_unrolling = options.loop_interleaving = False
+        passes = binding.create_pass_builder(machine, options)
+        passes.getModulePassManager().run(module, passes)
+        yield machine, module
+
+
+def compile_object(source: str, architecture: str, features: Sequence[str]) -> bytes:
+    with _optimised(source, architecture, features) as (machine, module):
+        return bytes(machine.emit_object(module))
+
+
+def compile_assembly(source: str, architecture: str, features: Sequence[str]) -> str:
+    with _optimised(source, architecture, features) as (machine, module):
+        return str(machine.emit_assembly(module))

@@ -1,0 +1,52 @@
+"""Every expected failure is one of these; any other exception is a bug in burnish."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class BurnishError(Exception):
+    """A failure that the user can mend. The message names the place, the cause and the fix."""
+
+    def __init__(self, cause: str, *, where: str = "", fix: str = "") -> None:
+        message = f"{where}: {cause}" if where else cause
+        super().__init__(f"{message}; {fix}" if fix else message)
+
+
+class ModelError(BurnishError):
+    """The model cannot be read, is not valid, or uses something that burnish lacks."""
+
+
+class UnderspecifiedError(ModelError):
+    """The model compiles only once the values of `inputs` are known; if there are none, once all shapes are."""
+
+    def __init__(self, cause: str, inputs: Iterable[str] = (), *, where: str = "", fix: str = "") -> None:
+        super().__init__(cause, where=where, fix=fix)
+        self.inputs = tuple(inputs)
+
+
+class OptionError(BurnishError):
+    """An option has a value that makes no sense, or none for this model."""
+
+
+class BuildError(BurnishError):
+    """The C toolchain is missing or failed, or a file could not be written."""
+
+
+class LibraryError(BurnishError):
+    """A file is not a burnish library that this machine can run."""
+
+
+class InputError(BurnishError):
+    """The arrays given to a run do not fit the model."""
+
+
+class RunError(BurnishError):
+    """A run met a value that has no answer, or lacked memory or threads."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The fix for a name that is not among `choices`."""
+    known = list(choices)
+    if close := get_close_matches(word, known, n=1):
+        return f"did you mean {close[0]!r}?"
+    return f"choose from {', '.join(map(repr, known))}" if known else "there are none"

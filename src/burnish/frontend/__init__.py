@@ -1,0 +1,1 @@
+"""From an ONNX file to a graph of tensor expressions, with constants and shapes folded."""

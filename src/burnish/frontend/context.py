@@ -1,0 +1,142 @@
+"""What an operator's definition works with: its node's attributes, and ways to define tensors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeAlias
+
+from burnish.errors import ModelError, UnderspecifiedError
+from burnish.frontend.builder import Builder
+from burnish.ir import expr
+from burnish.ir.expr import Const, Expr, Fault, Tensor
+from burnish.ir.graph import Check, Origin, Stage, axes_for
+from burnish.ir.index import Index, Shape, nonnegative
+from burnish.ir.scalars import DType
+
+Element: TypeAlias = Callable[[Shape], Expr]
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """For each index `i` within `shape`, the element at `place(i)` is `element(i)`."""
+
+    shape: Shape
+    place: Callable[[Shape], Shape]
+    element: Element
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    builder: Builder
+    origin: Origin
+    opset: int
+    wanted: tuple[bool, ...]  # for each output that the node lists, whether it has a name
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        """The node's own value, else the default of its opset, else `default`."""
+        return self.origin.attributes.get(name, default)
+
+    def fail(self, cause: str, fix: str = "") -> NoReturn:
+        raise ModelError(cause, where=str(self.origin), fix=fix)
+
+    # Defining tensors
+
+    def compute(self, shape: Sequence[Index], element: Element) -> Tensor:
+        return self.assemble(shape, [Piece(tuple(shape), lambda i: i, element)])
+
+    def reduce(
+        self, operation: str, shape: Sequence[Index], over: Sequence[Index], term: Callable[[Shape, Shape], Expr]
+    ) -> Tensor:
+        """Element `i` combines `term(i, r)` for every index `r` within `over`."""
+        axes, r = axes_for(over, "r")
+        return self.compute(shape, lambda i: expr.reduce(operation, axes, term(i, r)))
+
+    def assemble(self, shape: Sequence[Index], pieces: Sequence[Piece]) -> Tensor:
+        """A tensor written piece by piece. Together they must cover it."""
+        parts = []
+        for piece in pieces:
+            axes, i = axes_for(piece.shape)
+            parts.append((axes, piece.place(i), piece.element(i)))
+        output = self.builder.tensor(shape, parts[0][2].dtype, str(self.origin))
+        return self.builder.add(output, [Stage(output, *part, origins=(self.origin,)) for part in parts])
+
+    # Conditions
+
+    def require(self, margin: Index, cause: str) -> None:
+        """`margin` must not be negative. If that cannot be decided now, each run checks it."""
+        if nonnegative(-margin - 1):
+            self.fail(cause)
+        if not nonnegative(margin):
+            self.builder.checks.append(Check(margin, f"{self.origin}: {cause}"))
+
+    def same(self, left: Index, right: Index, cause: str) -> Index:
+        """Require two extents to be equal, and return the simpler."""
+        if left != right:
+            cause = f"{cause} ({left} must equal {right})"
+            self.require(left - right, cause)
+            self.require(right - left, cause)
+        return min(left, right, key=lambda extent: 0 if isinstance(extent, int) else extent.depth)
+
+    def lookup(self, position: Expr, extent: Index) -> Index:
+        return expr.lookup(position, extent, Fault(f"{self.origin}: an index is out of range"))
+
+    def divisor(self, value: Expr) -> Expr:
+        if value.dtype.kind == "f":
+            return value
+        return expr.nonzero(value, Fault(f"{self.origin}: integer division by zero"))
+
+    # Arguments
+
+    def axis(self, axis: int, rank: int) -> int:
+        if not -rank <= axis < rank:
+            self.fail(f"axis {axis} is out of range for rank {rank}")
+        return axis % rank
+
+    def axes(self, axes: Sequence[int], rank: int) -> list[int]:
+        result = [self.axis(axis, rank) for axis in axes]
+        if len(set(result)) != len(result):
+            self.fail(f"the axes {list(axes)} name one twice")
+        return result
+
+    def needs_value(self, tensor: Tensor, what: str) -> NoReturn:
+        """Refuse the model, for which `tensor` would have to be constant."""
+        if inputs := self.builder.inputs_behind(tensor):
+            cause = f"its {what} depends on the contents of the input {', '.join(map(repr, inputs))}"
+            fix = (
+                "export the model with a constant there, or use burnish.InferenceSession, which compiles for each value"
+            )
+            raise UnderspecifiedError(cause, inputs, where=str(self.origin), fix=fix)
+        self.needs_dims(f"its {what} cannot be worked out before the run")
+
+    def needs_dims(self, cause: str) -> NoReturn:
+        """Refuse the model, which would compile if its dimensions were fixed."""
+        raise UnderspecifiedError(cause, where=str(self.origin), fix="fix the model's dimensions with --dim or --shape")
+
+    def known(self, tensor: Tensor, what: str) -> list[Expr]:
+        elements = self.builder.elements(tensor)
+        if elements is None:
+            self.needs_value(tensor, what)
+        return elements
+
+    def indices(self, tensor: Tensor, what: str) -> list[Index]:
+        """An integer argument, which may depend on the dimensions."""
+        indices = [expr.index_of(element) for element in self.known(tensor, what)]
+        if None in indices:
+            self.needs_dims(f"its {what} is too intricate a function of the dimensions")
+        return [index for index in indices if index is not None]
+
+    def numbers(self, tensor: Tensor, what: str) -> list[Any]:
+        """An argument that must be constant."""
+        elements = self.known(tensor, what)
+        if not all(isinstance(element, Const) for element in elements):
+            self.needs_dims(f"its {what} depends on the dimensions")
+        return [element.value.item() for element in elements if isinstance(element, Const)]
+
+    def listed(self, tensor: Tensor | None, name: str) -> Any:
+        """A constant list that is an input in later opsets and an attribute in earlier ones; None if left out."""
+        return self.attribute(name) if tensor is None else self.numbers(tensor, f"input {name!r}")
+
+    def scalar(self, tensor: Tensor, what: str, dtype: DType | None = None) -> Expr:
+        if tensor.size != 1:
+            self.fail(f"its {what} must be a single value, but has shape {list(tensor.shape)}")
+        elements = self.builder.elements(tensor)
+        return expr.cast(elements[0] if elements else tensor[(0,) * tensor.rank], dtype or tensor.dtype)

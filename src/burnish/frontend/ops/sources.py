@@ -1,0 +1,72 @@
+"""Operators that make a tensor from attributes or shapes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from burnish.frontend.context import Context, Piece
+from burnish.frontend.ops.table import operator
+from burnish.ir.expr import Tensor, cast, const, value_of
+from burnish.ir.index import Index, ceil_div, maximum
+from burnish.ir.scalars import FLOAT32, INT64
+
+
+@operator("Constant")
+def constant(node: Context) -> Tensor:
+    forms = {"value": None, "value_float": FLOAT32, "value_floats": FLOAT32, "value_int": INT64, "value_ints": INT64}
+    given = list(node.origin.attributes)
+    if len(given) != 1 or given[0] not in forms:
+        node.fail(f"it needs exactly one of the attributes {list(forms)}, but has {given}")
+    return node.builder.constant(np.asarray(node.attribute(given[0]), forms[given[0]]))
+
+
+def requested_shape(node: Context, shape: Tensor) -> list[Index]:
+    extents = node.indices(shape, "shape")
+    for extent in extents:
+        node.require(extent, f"the shape {extents} has a negative dimension")
+    return extents
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(node: Context, shape: Tensor) -> Tensor:
+    value = node.attribute("value", np.zeros(1, FLOAT32))
+    if value.size != 1:
+        node.fail(f"its value must have one element, not {value.size}")
+    return node.compute(requested_shape(node, shape), lambda _: const(value.flat[0], value.dtype))
+
+
+def _vector(node: Context, values: Sequence[Index]) -> Tensor:
+    def piece(place: int) -> Piece:
+        return Piece((), lambda _: (place,), lambda _: value_of(values[place]))
+
+    if all(isinstance(value, int) for value in values):
+        return node.builder.constant(np.array(values, INT64))
+    return node.assemble([len(values)], [piece(place) for place in range(len(values))])
+
+
+@operator("Shape")
+def shape_of(node: Context, x: Tensor) -> Tensor:
+    return _vector(node, x.shape[node.attribute("start") : node.attribute("end")])
+
+
+@operator("Size")
+def size_of(node: Context, x: Tensor) -> Tensor:
+    return node.compute((), lambda _: value_of(x.size))
+
+
+@operator("Range")
+def arithmetic_range(node: Context, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    first, _, increment = node.scalar(start, "start"), node.scalar(limit, "limit"), node.scalar(delta, "delta")
+    (step,) = node.numbers(delta, "delta")
+    if step == 0:
+        node.fail("its delta is zero")
+    count: Index
+    if start.dtype.kind == "f":
+        steps = np.ceil((node.numbers(limit, "limit")[0] - node.numbers(start, "start")[0]) / step)
+        if not np.isfinite(steps):
+            node.fail("its start, limit and delta must be finite")
+        count = int(steps)
+    else:
+        span = node.indices(limit, "limit")[0] - node.indices(start, "start")[0]
+        count = ceil_div(span if step > 0 else -span, abs(step))
+    return node.compute([maximum(count, 0)], lambda i: first + cast(value_of(i[0]), start.dtype) * increment)

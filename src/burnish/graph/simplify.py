@@ -1,0 +1,69 @@
+"""Passes that remove stages without changing what the others compute."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from burnish.ir.expr import Expr, Load, Lookup, Reduce, Tensor
+from burnish.ir.graph import Graph, Stage
+from burnish.ir.index import Atom, Pair
+from burnish.ir.node import Node, find
+
+MAX_VIEW_ATOMS = 12  # a view with more quotients, minima and maxima than this has not simplified, and is copied
+MAX_VIEW_DEPTH = 16
+
+
+def definitions(graph: Graph) -> dict[Tensor, Stage]:
+    """The tensors that one stage defines whole, whose elements can so be computed elsewhere."""
+    writers = Counter(stage.output for stage in graph.stages)
+    return {stage.output: stage for stage in graph.stages if writers[stage.output] == 1 and stage.fills_output}
+
+
+def remove_unused(graph: Graph) -> Graph:
+    needed = {port.tensor for port in graph.outputs}
+    kept = []
+    for stage in reversed(graph.stages):
+        if stage.output in needed:
+            kept.append(stage)
+            needed.update(stage.inputs)
+    constants = {tensor: array for tensor, array in graph.constants.items() if tensor in needed}
+    return replace(graph, stages=tuple(reversed(kept)), constants=constants)
+
+
+def inline_views(graph: Graph) -> Graph:
+    """Readers of a view read its source; readers of a repeated computation read the first.
+
+    t1[i, j] = t0[j, i];  t2[i] = exp(t1[i // 4, i % 4])    becomes    t2[i] = exp(t0[i % 4, i // 4])
+    """
+    whole = definitions(graph)
+    outputs = {port.tensor for port in graph.outputs}
+    views: dict[Tensor, Stage] = {}
+    first: dict[object, Tensor] = {}
+
+    def through_view(node: Node) -> Expr | None:
+        return views[node.tensor].at(node.indices) if isinstance(node, Load) and node.tensor in views else None
+
+    def visit() -> Iterator[Stage]:
+        for stage in graph.stages:
+            stage = stage.rewrite(through_view)
+            if stage.output in whole:
+                earlier = first.setdefault((stage.index, stage.body), stage.output)
+                if _is_view(stage.body):
+                    views[stage.output] = stage
+                elif earlier != stage.output and stage.output not in outputs:
+                    views[stage.output] = replace(stage, body=earlier[stage.index])
+            yield stage
+
+    return remove_unused(graph.with_stages(visit()))
+
+
+def _is_view(body: Expr) -> bool:
+    """Whether an element costs no more to compute than to load: it is a load, or needs none."""
+    atoms = find(Atom, body)
+    if any(isinstance(atom, Lookup) for atom in atoms) or sum(isinstance(a, Pair) for a in atoms) > MAX_VIEW_ATOMS:
+        return False
+    return (isinstance(body, Load) and body.depth <= MAX_VIEW_DEPTH) or (body.depth <= 3 and not _has_data(body))
+
+
+def _has_data(body: Expr) -> bool:
+    return bool(find(Load, body) or find(Reduce, body))

@@ -1,0 +1,1 @@
+"""The intermediate representations: indices, tensor expressions, graphs, kernels and loops."""

@@ -1,0 +1,123 @@
+"""A model as a list of stages, each of which fills a tensor, or a part of one, from a tensor expression."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self, TypeAlias
+
+from burnish.ir.expr import Expr, Load, Reduce, Tensor
+from burnish.ir.index import Index, Shape, Symbol, Var
+from burnish.ir.node import find, rewrite, substitute
+from burnish.ir.scalars import Array
+
+Family: TypeAlias = Literal["map", "row", "window", "contraction"]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Origin:
+    """The ONNX node that a stage came from."""
+
+    op_type: str
+    name: str
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"{self.op_type} node {self.name!r}"
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """For all values of `axes`: output[index] = body.
+
+    No axis has extent 1. All the reductions in the body run over the same axes.
+    """
+
+    output: Tensor
+    axes: tuple[Var, ...]
+    index: Shape
+    body: Expr
+    family: Family = "map"
+    origins: tuple[Origin, ...] = field(default=(), compare=False)
+
+    @property
+    def loads(self) -> list[Load]:
+        return find(Load, self.body, *self.index)
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return find(Tensor, self.body, *self.index)
+
+    @property
+    def reductions(self) -> list[Reduce]:
+        """Each after those that it uses."""
+        return find(Reduce, self.body)
+
+    @property
+    def inner_axes(self) -> tuple[Var, ...]:
+        """Those reduced over. In a softmax or a norm they are among `axes` too."""
+        return next((reduction.axes for reduction in self.reductions), ())
+
+    @property
+    def outer_axes(self) -> tuple[Var, ...]:
+        inner = self.inner_axes
+        return tuple(axis for axis in self.axes if axis not in inner)
+
+    @property
+    def fills_output(self) -> bool:
+        """Whether the body defines every element of the output, by that element's own indices."""
+        pairs = zip(self.index, self.output.shape, strict=True)
+        return all(extent == (index.extent if index in self.axes else 1) for index, extent in pairs) and all(
+            isinstance(index, Var) or index == 0 for index in self.index
+        )
+
+    def at(self, indices: Shape) -> Expr:
+        """One element of an output that this stage fills."""
+        pairs = zip(self.index, indices, strict=True)
+        return substitute(self.body, {axis: index for axis, index in pairs if isinstance(axis, Var)})
+
+    def rewrite(self, rule: Callable[[Any], Any], given: Mapping[Any, Any] | None = None) -> Self:
+        parts: tuple[Any, ...] = rewrite((self.output, self.body, *self.index), rule, given)
+        return replace(self, output=parts[0], body=parts[1], index=parts[2:])
+
+    def substitute(self, replacements: Mapping[Any, Any]) -> Self:
+        return self.rewrite(lambda _: None, replacements)
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """A condition on the run-time dimensions: `margin` must not be negative."""
+
+    margin: Index
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Port:
+    """An input or output of the model."""
+
+    name: str
+    tensor: Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Graph:
+    """Stages run in order. Inputs and outputs are row-major, and no tensor is two of them."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    stages: tuple[Stage, ...]
+    constants: Mapping[Tensor, Array]
+    checks: tuple[Check, ...]
+    labels: Mapping[str, str]  # the model's names for tensors
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        return find(Symbol, *(extent for port in self.inputs for extent in port.tensor.shape))
+
+    def with_stages(self, stages: Iterable[Stage]) -> Self:
+        return replace(self, stages=tuple(stages))
+
+
+def axes_for(shape: Iterable[Index], prefix: str = "i") -> tuple[tuple[Var, ...], Shape]:
+    """The variables that range over `shape`, and the index that they form: 0 where the extent is 1."""
+    index = tuple(0 if extent == 1 else Var(extent, f"{prefix}{axis}") for axis, extent in enumerate(shape))
+    return tuple(var for var in index if isinstance(var, Var)), index

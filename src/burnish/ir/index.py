@@ -1,0 +1,422 @@
+"""Extents and indices: integers, or polynomials over symbols, loop variables, quotients, minima and maxima.
+
+The form is canonical, so `==` proves equality. There is no remainder: `a % d` is `a - d * (a // d)`, which makes
+an axis that was split and merged again cancel by ordinary arithmetic.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, TypeAlias
+
+from burnish.ir.node import Node, find, free_in, substitute
+
+MAX_EXTENT = 2**40  # of one dimension, and the elements of one tensor
+NOMINAL_EXTENT = 128  # what heuristics take an unknown size to be
+
+
+class Symbolic(Node):
+    """An index that is not a plain integer."""
+
+    def __add__(self, other: Index) -> Index:
+        return _sum(self, other, 1)
+
+    def __sub__(self, other: Index) -> Index:
+        return _sum(self, other, -1)
+
+    def __rsub__(self, other: Index) -> Index:
+        return _sum(other, self, -1)
+
+    def __neg__(self) -> Index:
+        return _sum(0, self, -1)
+
+    def __mul__(self, other: Index) -> Index:
+        return _product(self, other)
+
+    def __floordiv__(self, other: Index) -> Index:
+        return _divide(self, other)
+
+    def __rfloordiv__(self, other: Index) -> Index:
+        return _divide(other, self)
+
+    def __mod__(self, other: Index) -> Index:
+        return self - other * (self // other)
+
+    def __rmod__(self, other: Index) -> Index:
+        return other - self * (other // self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+class Atom(Symbolic):
+    """A factor of a polynomial's terms."""
+
+    @cached_property
+    def order(self) -> tuple[int, str]:
+        """Sorts an atom after those that its range depends on."""
+        return self.depth, repr(self)
+
+
+Index: TypeAlias = int | Symbolic
+Shape: TypeAlias = tuple[Index, ...]
+Monomial: TypeAlias = tuple[Atom, ...]
+Terms: TypeAlias = dict[Monomial, int]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Symbol(Atom):
+    """A dimension of the model's inputs that is known only at run time. Its bounds are inclusive."""
+
+    name: str
+    low: int
+    high: int
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Ranged(Atom):
+    """An atom of which only this is known: it lies in [0, extent)."""
+
+    extent: Index
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Var(Ranged):
+    """A loop variable."""
+
+    name: str
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @cached_property
+    def order(self) -> tuple[int, str]:
+        return self.depth, f"{self.name}<{self.extent}"
+
+    @cached_property
+    def depth(self) -> int:
+        return 2 if isinstance(self.extent, int) else 1 + self.extent.depth
+
+    @property
+    def free(self) -> frozenset[Node]:
+        return frozenset([self])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Lane(Ranged):
+    """The vector (0, 1, ..., extent - 1). Whatever depends on it is a vector too."""
+
+    extent: int
+
+    def __repr__(self) -> str:
+        return f"lane<{self.extent}>"
+
+    @property
+    def lanes(self) -> int:
+        return self.extent
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pair(Atom):
+    left: Index
+    right: Index
+
+    @property
+    def children(self) -> tuple[Any, ...]:
+        return self.left, self.right
+
+
+class Quotient(Pair):
+    """Division that rounds down. The divisor is positive wherever the value matters."""
+
+    def __repr__(self) -> str:
+        left, right = (f"({side})" if isinstance(side, Polynomial) else f"{side}" for side in self.children)
+        return f"({left} // {right})"
+
+    def rebuild(self, *children: Any) -> Any:
+        return _divide(*children)
+
+
+class Min(Pair):
+    def __repr__(self) -> str:
+        return f"min({self.left}, {self.right})"
+
+    def rebuild(self, *children: Any) -> Any:
+        return minimum(*children)
+
+
+class Max(Pair):
+    def __repr__(self) -> str:
+        return f"max({self.left}, {self.right})"
+
+    def rebuild(self, *children: Any) -> Any:
+        return maximum(*children)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Polynomial(Symbolic):
+    terms: tuple[tuple[Monomial, int], ...]
+
+    def __repr__(self) -> str:
+        text = ""
+        for monomial, factor in self.terms:
+            parts = [*map(repr, monomial), *([str(abs(factor))] if abs(factor) != 1 or not monomial else [])]
+            text += (" - " if factor < 0 else " + ") + "*".join(parts)
+        return text[3:] if text[1] == "+" else f"-{text[3:]}"
+
+    @cached_property
+    def children(self) -> tuple[Any, ...]:
+        return tuple(dict.fromkeys(atom for monomial, _ in self.terms for atom in monomial))
+
+    def rebuild(self, *children: Any) -> Any:
+        new = dict(zip(self.children, children, strict=True))
+        total: Terms = {}
+        for monomial, factor in self.terms:
+            _accumulate(total, terms(product(new[atom] for atom in monomial)), factor)
+        return from_terms(total)
+
+
+def terms(value: Index) -> Terms:
+    if isinstance(value, Polynomial):
+        return dict(value.terms)
+    if isinstance(value, Atom):
+        return {(value,): 1}
+    assert isinstance(value, int), value
+    return {(): value} if value else {}
+
+
+def from_terms(parts: Terms) -> Index:
+    kept = [term for term in parts.items() if term[1]]
+    match kept:
+        case []:
+            return 0
+        case [((), constant)]:
+            return constant
+        case [((atom,), 1)]:
+            return atom
+    kept.sort(key=lambda term: (not term[0], [atom.order for atom in term[0]]))
+    return Polynomial(tuple(kept))
+
+
+def _accumulate(total: Terms, parts: Terms, factor: int) -> None:
+    for monomial, coefficient in parts.items():
+        total[monomial] = total.get(monomial, 0) + coefficient * factor
+
+
+def _sum(left: Index, right: Index, sign: int) -> Index:
+    if not isinstance(right, int | Symbolic):
+        return NotImplemented
+    total = terms(left)
+    _accumulate(total, terms(right), sign)
+    return from_terms(total)
+
+
+def _product(left: Index, right: Index) -> Index:
+    if not isinstance(right, int | Symbolic):
+        return NotImplemented
+    if right == 1:
+        return left
+    total: Terms = {}
+    for first, a in terms(left).items():
+        for second, b in terms(right).items():
+            monomial = tuple(sorted(first + second, key=lambda atom: atom.order))
+            total[monomial] = total.get(monomial, 0) + a * b
+    return from_terms(total)
+
+
+def product(values: Iterable[Index]) -> Index:
+    result: Index = 1
+    for value in values:
+        result = value * result
+    return result
+
+
+def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    rest = list(monomial)
+    for atom in factors:
+        if atom not in rest:
+            return None
+        rest.remove(atom)
+    return tuple(rest)
+
+
+def long_division(value: Index, divisor: Index) -> tuple[Index, Index]:
+    """(whole, rest) with value == whole * divisor + rest, where `whole` takes the terms that divide evenly."""
+    parts = terms(divisor)
+    lead = max(parts, key=lambda monomial: (len(monomial), [atom.order for atom in monomial]))
+    whole: Index = 0
+    while True:
+        even = {
+            rest: factor // parts[lead]
+            for monomial, factor in terms(value).items()
+            if factor % parts[lead] == 0 and (rest := _without(monomial, lead)) is not None
+        }
+        if not even:
+            return whole, value
+        whole, value = whole + from_terms(even), value - from_terms(even) * divisor
+
+
+@lru_cache(maxsize=1 << 14)
+def _divide(value: Index, divisor: Index) -> Index:
+    if divisor == 0:
+        return 0  # an axis of no elements: the index is never used
+    if isinstance(value, int) and isinstance(divisor, int):
+        return value // divisor
+    whole, rest = long_division(value, divisor)
+    if isinstance(divisor, int):
+        carry = terms(rest).get((), 0) // divisor
+        whole, rest = whole + carry, rest - carry * divisor
+    if within(rest, divisor) or rest == 0:
+        return whole
+    # (g*x + y) // (g*d) is x // d when 0 <= y < g.
+    for common in _common_factors(rest, divisor):
+        high, low = long_division(rest, common)
+        if low == 0 or within(low, common):
+            return whole + high // long_division(divisor, common)[0]
+    # (a // b + y) // d is (a + y*b) // (b*d).
+    for monomial, factor in terms(rest).items():
+        if factor == 1 and len(monomial) == 1 and isinstance(inner := monomial[0], Quotient):
+            return whole + (inner.left + (rest - inner) * inner.right) // (inner.right * divisor)
+    return whole + Quotient(rest, divisor)
+
+
+def _common_factors(value: Index, divisor: Index) -> Iterator[Index]:
+    """The factors, other than 1 and itself, that `divisor` shares with a term of `value`."""
+    parts = terms(divisor)
+    for monomial, factor in terms(value).items():
+        shared: Monomial = ()
+        for atom in monomial:
+            if all(_without(other, (*shared, atom)) is not None for other in parts) and nonnegative(atom):
+                shared = (*shared, atom)
+        common = from_terms({shared: math.gcd(factor, *parts.values())})
+        if common not in (1, divisor):
+            yield common
+
+
+def ceil_div(value: Index, divisor: Index) -> Index:
+    return (value + divisor - 1) // divisor
+
+
+def _ordered(left: Index, right: Index) -> list[Index]:
+    return sorted((left, right), key=repr)
+
+
+def minimum(left: Index, right: Index) -> Index:
+    if nonnegative(right - left):
+        return left
+    return right if nonnegative(left - right) else Min(*_ordered(left, right))
+
+
+def maximum(left: Index, right: Index) -> Index:
+    if nonnegative(left - right):
+        return left
+    return right if nonnegative(right - left) else Max(*_ordered(left, right))
+
+
+def clamp(value: Index, low: Index, high: Index) -> Index:
+    return minimum(maximum(value, low), high)
+
+
+def within(value: Index, extent: Index) -> bool:
+    return nonnegative(value) and nonnegative(extent - 1 - value)
+
+
+def nonnegative(value: Index) -> bool:
+    """True if value >= 0 can be proved. False says nothing."""
+    return value >= 0 if isinstance(value, int) else _prove(value)
+
+
+_PROOF_STEPS = 300  # minima and maxima split cases, so the search needs a limit
+
+
+@lru_cache(maxsize=1 << 16)
+def _prove(claim: Symbolic) -> bool:
+    """Eliminate atoms, outermost first, putting in the bound that makes the claim hardest."""
+    steps = iter(range(_PROOF_STEPS))
+
+    def holds(value: Index) -> bool:
+        if isinstance(value, int):
+            return value >= 0
+        if next(steps, None) is None:
+            return False
+        atom = max((atom for monomial in terms(value) for atom in monomial), key=lambda atom: atom.order)
+        slope, rest = long_division(value, atom)
+        rising, falling = holds(slope), False
+        if not rising:
+            falling = holds(-slope)
+        return (falling or holds_at(atom, slope, rest, low=True)) and (rising or holds_at(atom, slope, rest, low=False))
+
+    def holds_at(atom: Atom, slope: Index, rest: Index, *, low: bool) -> bool:
+        match atom:
+            case Symbol():
+                return holds(slope * (atom.low if low else atom.high) + rest)
+            case Ranged(extent):
+                return holds(rest if low else slope * (extent - 1) + rest)
+            case Quotient(value, divisor):
+                # The claim is scaled by the divisor; being an integer, it may fall short by less than one.
+                bound = value - divisor + 1 if low else value
+                return holds(slope * bound + (rest + 1) * divisor - 1) or (low and holds(value) and holds(rest))
+            case Pair(left, right):
+                cases = (holds(slope * side + rest) for side in (left, right))
+                return all(cases) if isinstance(atom, Min) == low else any(cases)
+        raise AssertionError(atom)
+
+    return holds(claim)
+
+
+def stride(value: Index, atom: Atom) -> Index | None:
+    """By how much `value` grows when `atom` does by one, or None if that is not always the same."""
+    if isinstance(value, int):
+        return 0
+    slope, rest = long_division(value, atom)
+    return None if _mentions(slope, atom) or _mentions(rest, atom) else slope
+
+
+def _mentions(value: Index, atom: Atom) -> bool:
+    if isinstance(value, int):
+        return False
+    return value.lanes > 1 if isinstance(atom, Lane) else atom in value.free
+
+
+def is_affine(value: Index) -> bool:
+    return all(isinstance(var, Var) and stride(value, var) is not None for var in free_in(value))
+
+
+def nominal(value: Index, unknown: int = NOMINAL_EXTENT) -> int:
+    """A typical value, for heuristics."""
+    if isinstance(value, int):
+        return value
+    guesses: dict[Atom, int] = dict.fromkeys(find(Ranged, value), 0)
+    guesses |= {symbol: min(max(unknown, symbol.low), symbol.high) for symbol in find(Symbol, value)}
+    guess = substitute(value, guesses)
+    assert isinstance(guess, int)
+    return guess
+
+
+def flatten(indices: Sequence[Index], shape: Sequence[Index]) -> Index:
+    """The row-major offset of an element."""
+    offset: Index = 0
+    for index, extent in zip(indices, shape, strict=True):
+        offset = offset * extent + index
+    return offset
+
+
+def unflatten(offset: Index, shape: Sequence[Index]) -> Shape:
+    """The indices of the element at a row-major offset."""
+    indices: list[Index] = []
+    above: Index = 0
+    for axis, extent in enumerate(shape):
+        position = offset // product(shape[axis + 1 :])
+        indices.append(0 if extent == 1 else position - above * extent)
+        above = above if extent == 1 else position
+    return tuple(indices)
+
+
+def extents(axes: Iterable[Var]) -> Shape:
+    return tuple(axis.extent for axis in axes)

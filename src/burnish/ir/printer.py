@@ -1,0 +1,145 @@
+"""The IR as text, for people."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+from burnish.ir.expr import Cast, Const, Expr, Guard, Inside, Load, NonZero, Op, Reduce, Tensor, Value
+from burnish.ir.graph import Graph, Origin, Stage
+from burnish.ir.index import Var
+from burnish.ir.loops import Across, Assign, Block, For, Function, If, Let, Local, Prefetch, Store
+from burnish.ir.node import walk
+from burnish.ir.program import Program
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "and": "&", "or": "|"}
+_INDENT = "    "
+
+
+def _format(expr: Expr, names: Mapping[Expr, str]) -> str:
+    def text(operand: Expr) -> str:
+        return names.get(operand) or _format(operand, names)
+
+    match expr:
+        case Const():
+            return str(expr.value)
+        case Local(name):
+            return name
+        case Value(index):
+            return f"int64({index})"
+        case Load(tensor, indices):
+            return f"{tensor}[{_commas(indices)}]"
+        case Op(name, (left, right)) if name in _INFIX:
+            return f"({text(left)} {_INFIX[name]} {text(right)})"
+        case Op(name, operands):
+            return f"{name}({_commas(map(text, operands))})"
+        case Cast(operand, dtype, keep_bits):
+            return f"{'bits_as_' * keep_bits}{dtype}({text(operand)})"
+        case Inside(index, extent):
+            return f"(0 <= {index} < {extent})"
+        case Guard(condition, value, otherwise):
+            return f"({text(value)} if {text(condition)} else {text(otherwise)})"
+        case Reduce(operation, axes, body):
+            return f"reduce_{operation}({text(body)} for {_ranges(axes)})"
+        case NonZero(operand):
+            return f"nonzero({text(operand)})"
+        case Across(operation, vector):
+            return f"lanes_{operation}({text(vector)})"
+    raise AssertionError(type(expr))
+
+
+def _commas(items: Iterable[object]) -> str:
+    return ", ".join(map(str, items))
+
+
+def _ranges(axes: Iterable[Var]) -> str:
+    return _commas(f"{axis} < {axis.extent}" for axis in axes)
+
+
+def _shared(expr: Expr) -> tuple[list[str], str]:
+    """Definitions for what is used twice, which in full could be exponentially long, and the expression itself."""
+    nodes = [node for node in walk(expr, into=lambda node: not isinstance(node, Load)) if isinstance(node, Expr)]
+    uses = Counter(child for node in nodes for child in node.children)
+    names: dict[Expr, str] = {}
+    definitions = []
+    for node in nodes:
+        if uses[node] > 1 and isinstance(node, Op | Guard | Reduce):
+            definitions.append(f"e{len(names)} = {_format(node, names)}")
+            names[node] = f"e{len(names)}"
+    return definitions, _format(expr, names)
+
+
+def format_inline(expr: Expr) -> str:
+    definitions, text = _shared(expr)
+    return f"({text} where {'; '.join(definitions)})" if definitions else text
+
+
+def _assignment(target: str, value: Expr) -> list[str]:
+    definitions, text = _shared(value)
+    return [*definitions, f"{target} = {text}"]
+
+
+def _declare(tensor: Tensor) -> str:
+    return f"{tensor}: {tensor.dtype}[{_commas(tensor.shape)}]"
+
+
+def _comment(origins: Iterable[Origin]) -> str:
+    text = _commas(f"{origin.op_type} {origin.name!r}" for origin in origins)
+    return f"  # {text}" if text else ""
+
+
+def format_stage(stage: Stage) -> str:
+    head = f"{stage.family} {_declare(stage.output)} for {_ranges(stage.axes) or 'one point'}:"
+    lines = _assignment(f"{stage.output}[{_commas(stage.index)}]", stage.body)
+    return f"\n{_INDENT}".join([head + _comment(stage.origins), *lines])
+
+
+def format_graph(graph: Graph) -> str:
+    used = dict.fromkeys(tensor for stage in graph.stages for tensor in stage.inputs if tensor in graph.constants)
+    lines = [f"input {_declare(port.tensor)}  # {port.name!r}" for port in graph.inputs]
+    lines += [f"constant {_declare(tensor)}  # {graph.labels.get(tensor.name, '')!r}" for tensor in used]
+    lines += [f"check {check.margin} >= 0" for check in graph.checks]
+    lines += map(format_stage, graph.stages)
+    lines += [f"output {_declare(port.tensor)}  # {port.name!r}" for port in graph.outputs]
+    return "\n".join(lines)
+
+
+def format_program(program: Program) -> str:
+    numbers = {kernel: number for number, kernel in enumerate(program.kernels)}
+    lines = [f"kernel {number}: {format_stage(kernel.stage)}" for kernel, number in numbers.items()]
+    lines += [f"slot {slot}: {size} bytes" for slot, size in enumerate(program.arena.slot_bytes)]
+    for call in program.calls:
+        output, *inputs = call.arguments
+        place = f" in slot {program.arena.slots[output]}" if output in program.arena.slots else ""
+        lines.append(f"{output}{place} = kernel {numbers[call.kernel]}({_commas(inputs)}){_comment(call.origins)}")
+    return "\n".join(lines)
+
+
+def format_function(name: str, function: Function) -> str:
+    lines = [f"scratch {_declare(tensor)}" for tensor in function.scratch]
+    lines += [f"parallel for {_ranges([function.task])}:", *_indented(function.body)]
+    return f"\n{_INDENT}".join([f"def {name}({_commas(map(_declare, function.parameters))}):", *lines])
+
+
+def _indented(block: Block) -> Iterator[str]:
+    return (_INDENT + line for line in _lines(block))
+
+
+def _lines(block: Block) -> Iterator[str]:
+    for statement in block:
+        match statement:
+            case For(var, start, stop, body):
+                yield f"for {var} in range({start}, {stop}):"
+                yield from _indented(body)
+            case If(condition, body, otherwise):
+                yield f"{'if' if condition.lanes == 1 else 'in the lanes where'} {condition}:"
+                yield from _indented(body)
+                if otherwise:
+                    yield "else:"
+                    yield from _indented(otherwise)
+            case Let(var, value):
+                yield f"{var} = {value}"
+            case Assign(local, value):
+                yield from _assignment(local.name, value)
+            case Store(tensor, offset, value):
+                yield from _assignment(f"{tensor}[{offset}]", value)
+            case Prefetch(tensor, offset):
+                yield f"prefetch {tensor}[{offset}]"

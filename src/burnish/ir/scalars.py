@@ -1,0 +1,84 @@
+"""Element types, and the meaning of every scalar operation, in numpy."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+BOOL: DType = np.dtype(np.bool_)
+INT16: DType = np.dtype(np.int16)
+INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+
+
+def _divide(a: Array, b: Array) -> Any:
+    """Integers round towards zero, as in C."""
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _divide,
+    "rem": np.fmod,
+    "pow": np.power,
+    "fma": lambda a, b, c: a * b + c,  # rounded once or twice, as the target prefers
+    "max": np.maximum,
+    "min": np.minimum,
+    "larger": lambda a, b: np.where(a > b, a, b),  # cheaper than max, and may lose a NaN
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+    "select": np.where,
+    "neg": np.negative,
+    "abs": np.abs,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "log": np.log,
+    "tanh": np.tanh,
+    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "sin": np.sin,
+    "cos": np.cos,
+    "tan": np.tan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
+    "log1p": np.log1p,
+    "expm1": np.expm1,
+}
+COMPARISONS = frozenset({"lt", "le", "eq"})
+
+
+def lowest(dtype: DType) -> float:
+    return -math.inf if dtype.kind == "f" else 0 if dtype == BOOL else int(np.iinfo(dtype).min)
+
+
+def highest(dtype: DType) -> float:
+    return math.inf if dtype.kind == "f" else 1 if dtype == BOOL else int(np.iinfo(dtype).max)
+
+
+def identity(operation: str, dtype: DType) -> float:
+    """What a reduction gives for no elements."""
+    return {"add": 0, "mul": 1, "max": lowest(dtype), "larger": lowest(dtype), "min": highest(dtype)}[operation]

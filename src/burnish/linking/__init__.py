@@ -1,0 +1,1 @@
+"""From compiled kernels and weights to one library."""

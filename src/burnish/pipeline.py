@@ -1,0 +1,70 @@
+"""The whole compiler, as a list of passes."""
+
+import re
+from collections.abc import Callable, Collection
+
+from burnish.backends import native
+from burnish.errors import OptionError, suggest
+from burnish.frontend.importer import import_model
+from burnish.frontend.reader import ModelSource, read_model
+from burnish.graph.families import classify
+from burnish.graph.fusion import fuse
+from burnish.graph.kernels import extract_kernels
+from burnish.graph.layout import choose_layouts
+from burnish.graph.memory import plan_memory
+from burnish.graph.simplify import inline_views, remove_unused
+from burnish.ir.graph import Graph
+from burnish.ir.printer import format_graph, format_program
+from burnish.ir.program import Program
+from burnish.ir.verify import verify_graph, verify_program
+from burnish.linking.bundle import Bundle
+from burnish.options import Options
+from burnish.runtime.session import check_threads
+from burnish.schedule.families import default_schedule
+from burnish.target import find_target
+
+GRAPH_PASSES: dict[str, Callable[[Graph], Graph]] = {
+    "import": remove_unused,
+    "views": inline_views,
+    "families": classify,
+    "fuse": fuse,
+    "layout": choose_layouts,
+}
+PASSES = (*GRAPH_PASSES, "kernels", "memory")
+
+
+def plan(model: ModelSource, options: Options, show: Callable[[str, Graph | Program], None]) -> Program:
+    """Everything that does not depend on the target. `show` is given the IR after each pass."""
+    graph = import_model(read_model(model), options)
+    for name, run in GRAPH_PASSES.items():
+        graph = run(graph)
+        show(name, graph)
+        verify_graph(graph)
+    show("kernels", program := extract_kernels(graph))
+    show("memory", program := plan_memory(program))
+    verify_program(program)
+    return program
+
+
+def compile_model(model: ModelSource, options: Options) -> Bundle:
+    name = options.name
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+        raise OptionError(f"the name {name!r} cannot start a C symbol", fix="use a letter, then letters, digits or _")
+    threads = check_threads(options.threads)
+    machine = find_target(options.target, threads)
+    return native.build(plan(model, options, lambda *_: None), machine, default_schedule, name, threads)
+
+
+def ir_after(passes: Collection[str], model: ModelSource, options: Options) -> dict[str, str]:
+    """The IR as text after each of `passes`."""
+    for name in passes:
+        if name not in PASSES:
+            raise OptionError(f"there is no pass {name!r}", fix=suggest(name, PASSES))
+    texts = {}
+
+    def keep(name: str, ir: Graph | Program) -> None:
+        if name in passes:
+            texts[name] = format_graph(ir) if isinstance(ir, Graph) else format_program(ir)
+
+    plan(model, options, keep)
+    return texts

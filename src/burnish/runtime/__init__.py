@@ -1,0 +1,1 @@
+"""Running a library: its C runtime, and the Python loader and session, which import numpy only."""

@@ -1,0 +1,69 @@
+"""A library loaded into this process, and its C ABI as ctypes sees it."""
+
+import ctypes
+import os
+import platform
+import weakref
+from ctypes import POINTER, byref, c_char, c_int32, c_int64, c_void_p
+from itertools import count
+from typing import Any
+
+from burnish.errors import BurnishError, InputError, LibraryError, RunError
+from burnish.runtime.library import LibraryFile
+
+_ERRORS: dict[int, type[BurnishError]] = {1: InputError, 2: RunError, 3: RunError, 4: LibraryError}
+_loads = count()
+
+
+class CTensor(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("dtype", c_int32), ("rank", c_int32), ("shape", POINTER(c_int64)))
+
+
+class CError(ctypes.Structure):
+    _fields_ = (("message", c_char * 1024),)
+
+
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "check_cpu": (POINTER(CError),),
+    "output_shapes": (POINTER(CTensor), c_int32, POINTER(c_int64), POINTER(CError)),
+    "session_create": (c_int32, POINTER(c_void_p), POINTER(CError)),
+    "session_threads": (c_void_p,),
+    "session_destroy": (c_void_p,),
+    "session_run": (c_void_p, POINTER(CTensor), c_int32, POINTER(CTensor), c_int32, POINTER(CError)),
+}
+
+
+def _unused_path(descriptor: int) -> str:
+    """A path to the open file that this process has never loaded.
+
+    The dynamic loader answers a path that it knows with the library that it has, even if the file is new.
+    So the number of this load is spelt out in steps that lead nowhere.
+    """
+    detour = "".join("./" if bit == "1" else "/" for bit in f"{next(_loads):b}")
+    return f"/proc/{os.readlink('/proc/self')}/fd/{detour}{descriptor}"
+
+
+class NativeLibrary:
+    """Unloaded when nothing refers to it. Calls release the GIL."""
+
+    def __init__(self, file: LibraryFile) -> None:
+        self.manifest = manifest = file.manifest
+        if manifest.architecture != platform.machine():
+            cause = f"it was built for {manifest.architecture}, and this machine is {platform.machine()}"
+            raise LibraryError(cause, where=file.where, fix="compile the model for this machine")
+        try:
+            library = ctypes.CDLL(_unused_path(file.descriptor))
+            self.functions = {name: library[f"{manifest.name}_{name}"] for name in _SIGNATURES}
+        except (OSError, AttributeError) as error:
+            raise LibraryError(str(error), where=f"cannot load {file.where}") from error
+        # At exit another thread may still be inside it.
+        weakref.finalize(self, ctypes.CDLL(None).dlclose, c_void_p(library._handle)).atexit = False
+        for name, function in self.functions.items():
+            function.argtypes = _SIGNATURES[name]
+        self.call("check_cpu", where=file.where)
+
+    def call(self, name: str, *arguments: object, where: str = "") -> None:
+        """Call a function that reports errors, and raise them."""
+        error = CError()
+        if status := self.functions[name](*arguments, byref(error)):
+            raise _ERRORS[status](error.message.decode(errors="replace"), where=where)

@@ -1,0 +1,57 @@
+/* Types that all burnish libraries share. Any number of their headers can be included together. */
+#ifndef BURNISH_TYPES_H
+#define BURNISH_TYPES_H
+
+#include <stdint.h>
+
+#define BURNISH_ABI_VERSION 1
+
+/* What every function that can fail returns. None of them aborts. */
+enum {
+    BURNISH_OK = 0,
+    BURNISH_BAD_ARGUMENT = 1, /* a wrong count, type, shape or pointer */
+    BURNISH_BAD_VALUE = 2,    /* an index out of range, or an integer division by zero */
+    BURNISH_NO_RESOURCES = 3, /* memory or threads ran out */
+    BURNISH_WRONG_CPU = 4     /* the library needs instructions that this CPU lacks */
+};
+
+/* Element types, numbered as in ONNX. A bool takes one byte. */
+enum {
+    BURNISH_FLOAT32 = 1,
+    BURNISH_UINT8 = 2,
+    BURNISH_INT8 = 3,
+    BURNISH_UINT16 = 4,
+    BURNISH_INT16 = 5,
+    BURNISH_INT32 = 6,
+    BURNISH_INT64 = 7,
+    BURNISH_BOOL = 9,
+    BURNISH_FLOAT64 = 11,
+    BURNISH_UINT32 = 12,
+    BURNISH_UINT64 = 13
+};
+
+/* A dense row-major array, aligned for its element type. */
+typedef struct burnish_tensor {
+    void *data;
+    int32_t dtype;
+    int32_t rank;
+    const int64_t *shape;
+} burnish_tensor;
+
+/* An input or output of the model. A dimension that is known only at run time is -1. */
+typedef struct burnish_tensor_info {
+    const char *name;
+    int32_t dtype;
+    int32_t rank;
+    const int64_t *shape;
+} burnish_tensor_info;
+
+/* Filled in on failure. Pass NULL to do without. */
+typedef struct burnish_error {
+    char message[1024];
+} burnish_error;
+
+/* Working memory and threads. Use a session only with the library that made it. */
+typedef struct burnish_session burnish_session;
+
+#endif

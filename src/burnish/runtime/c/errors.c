@@ -1,0 +1,30 @@
+/* Error messages. */
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+__attribute__((format(printf, 2, 0))) static void write_message(burnish_error *error, const char *format, va_list list) {
+    size_t used = strlen(error->message);
+    vsnprintf(error->message + used, sizeof error->message - used, format, list);
+}
+
+/* Starts a message, and returns `status`. */
+__attribute__((format(printf, 3, 4))) static int32_t fail(burnish_error *error, int32_t status, const char *format, ...) {
+    if (error) {
+        va_list list;
+        va_start(list, format);
+        error->message[0] = '\0';
+        write_message(error, format, list);
+        va_end(list);
+    }
+    return status;
+}
+
+__attribute__((format(printf, 2, 3))) static void append(burnish_error *error, const char *format, ...) {
+    if (error) {
+        va_list list;
+        va_start(list, format);
+        write_message(error, format, list);
+        va_end(list);
+    }
+}

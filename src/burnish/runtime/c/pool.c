@@ -1,0 +1,202 @@
+/* A persistent pool of threads that share out one kernel's tasks at a time.
+ *
+ * Each thread is given a contiguous share, so from kernel to kernel it keeps to the same data. It takes its tasks
+ * from the front, and then takes from the back of the others'. A kernel ends when its tasks are done, not when every
+ * thread has arrived: a thread that has lost its core holds up nobody unless it is in the middle of a task. */
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <time.h>
+
+enum {
+    LINE_PAIR = 128,      /* CPUs fetch cache lines in pairs */
+    SPINS_PER_YIELD = 256,
+    LINGER_NS = 200000,   /* after a run, before sleeping: the next often follows at once */
+    LONGEST_WAIT_NS = 5000000 /* within a run, before sleeping */
+};
+
+typedef struct {
+    burnish_kernel *kernel;
+    void *const *arguments;
+    const int64_t *dims;
+    int64_t tasks;
+    char *scratch;
+    int64_t scratch_bytes; /* for each thread */
+} pool_job;
+
+typedef struct {
+    int32_t number; /* 0 for none */
+    int64_t detail[2];
+} pool_fault;
+
+typedef struct pool pool;
+
+typedef struct {
+    _Alignas(LINE_PAIR) _Atomic uint64_t share; /* the units not yet claimed: begin << 32 | end */
+    pool *pool;
+    pthread_t thread;
+} pool_worker;
+
+struct pool {
+    /* Read only by a thread that has claimed work, which keeps the job from changing. */
+    _Alignas(LINE_PAIR) pool_job job;
+    int64_t unit_tasks;
+    int size, started;
+    pool_fault fault;
+    atomic_bool faulted;
+    _Alignas(LINE_PAIR) _Atomic int64_t units_left;
+    _Alignas(LINE_PAIR) atomic_bool running;
+    atomic_bool stopping;
+    atomic_int sleepers;
+    pthread_mutex_t mutex;
+    pthread_cond_t wake;
+    pool_worker workers[]; /* the first is the calling thread */
+};
+
+static int64_t now_ns(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+/* One turn of a wait. Returns true on the turns that offer the core to another thread. */
+static bool relax(unsigned *turns) {
+    if (++*turns % SPINS_PER_YIELD == 0) {
+        sched_yield();
+        return true;
+    }
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#else
+    __asm__ volatile("isb");
+#endif
+    return false;
+}
+
+static bool has_work(pool_worker *worker) {
+    uint64_t share = atomic_load(&worker->share);
+    return share >> 32 != (uint32_t)share;
+}
+
+/* Claims shrink as the share does: few at first, to save atomics, and single units at the end, for balance. */
+static bool claim(pool_worker *owner, bool from_front, int64_t *begin, int64_t *end) {
+    uint64_t share = atomic_load(&owner->share), count, rest;
+    do {
+        uint64_t first = share >> 32, stop = (uint32_t)share;
+        if (first == stop) return false;
+        count = (stop - first + 3) / 4;
+        *begin = (int64_t)(from_front ? first : stop - count);
+        rest = from_front ? share + (count << 32) : share - count;
+    } while (!atomic_compare_exchange_weak(&owner->share, &share, rest));
+    *end = *begin + (int64_t)count;
+    return true;
+}
+
+static void run_tasks(pool *pool, int self, int64_t begin, int64_t end) {
+    const pool_job *job = &pool->job;
+    pool_fault fault;
+    char *scratch = job->scratch + self * job->scratch_bytes;
+    fault.number = job->kernel(job->arguments, job->dims, begin, end, scratch, fault.detail);
+    if (fault.number && !atomic_exchange(&pool->faulted, true)) pool->fault = fault;
+}
+
+static void drain(pool *pool, int self) {
+    for (int turn = 0; turn < pool->size; turn++) {
+        int64_t begin, end, done = 0;
+        while (claim(&pool->workers[(self + turn) % pool->size], turn == 0, &begin, &end)) {
+            run_tasks(pool, self, begin * pool->unit_tasks, brt_min(end * pool->unit_tasks, pool->job.tasks));
+            done += end - begin;
+        }
+        if (done) atomic_fetch_sub(&pool->units_left, done);
+    }
+}
+
+/* Returns when there may be work, or the pool is stopping. */
+static void await_work(pool_worker *worker) {
+    pool *pool = worker->pool;
+    unsigned turns = 0;
+    int64_t since = 0;
+    while (!has_work(worker) && !atomic_load(&pool->stopping)) {
+        if (!relax(&turns)) continue;
+        if (!since) since = now_ns();
+        if (now_ns() - since < (atomic_load(&pool->running) ? LONGEST_WAIT_NS : LINGER_NS)) continue;
+        pthread_mutex_lock(&pool->mutex);
+        atomic_fetch_add(&pool->sleepers, 1);
+        if (!has_work(worker) && !atomic_load(&pool->stopping)) pthread_cond_wait(&pool->wake, &pool->mutex);
+        atomic_fetch_sub(&pool->sleepers, 1);
+        pthread_mutex_unlock(&pool->mutex);
+        return;
+    }
+}
+
+static void *worker_main(void *argument) {
+    pool_worker *worker = argument;
+    pool *pool = worker->pool;
+    while (!atomic_load(&pool->stopping)) {
+        await_work(worker);
+        drain(pool, (int)(worker - pool->workers));
+    }
+    return NULL;
+}
+
+static void wake_sleepers(pool *pool) {
+    pthread_mutex_lock(&pool->mutex);
+    pthread_cond_broadcast(&pool->wake);
+    pthread_mutex_unlock(&pool->mutex);
+}
+
+/* Runs all the job's tasks, and returns one of their faults if there were any. */
+static pool_fault pool_run(pool *pool, pool_job job) {
+    pool->job = job;
+    if (pool->size == 1 || job.tasks <= 1) {
+        run_tasks(pool, 0, 0, job.tasks);
+    } else {
+        pool->unit_tasks = job.tasks / INT32_MAX + 1;
+        int64_t units = (job.tasks - 1) / pool->unit_tasks + 1;
+        atomic_store(&pool->units_left, units);
+        for (int i = pool->size; i-- > 0;)
+            atomic_store(&pool->workers[i].share, (uint64_t)(units * i / pool->size) << 32 | units * (i + 1) / pool->size);
+        if (atomic_load(&pool->sleepers)) wake_sleepers(pool);
+        drain(pool, 0);
+        for (unsigned turns = 0; atomic_load(&pool->units_left);) relax(&turns);
+    }
+    if (!atomic_load(&pool->faulted)) return (pool_fault){0};
+    atomic_store(&pool->faulted, false);
+    return pool->fault;
+}
+
+static void pool_destroy(pool *pool) {
+    atomic_store(&pool->stopping, true);
+    wake_sleepers(pool);
+    for (int i = 1; i < pool->started; i++) pthread_join(pool->workers[i].thread, NULL);
+    pthread_cond_destroy(&pool->wake);
+    pthread_mutex_destroy(&pool->mutex);
+    free(pool);
+}
+
+/* NULL if memory or threads ran out. */
+static pool *pool_create(int size) {
+    void *memory;
+    size_t bytes = sizeof(pool) + (size_t)size * sizeof(pool_worker);
+    if (posix_memalign(&memory, LINE_PAIR, bytes)) return NULL;
+    pool *pool = memset(memory, 0, bytes);
+    pool->size = size;
+    pthread_mutex_init(&pool->mutex, NULL);
+    pthread_cond_init(&pool->wake, NULL);
+
+    sigset_t all, before; /* signals are for the program's own threads */
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    for (pool->started = 1; pool->started < size; pool->started++) {
+        pool_worker *worker = &pool->workers[pool->started];
+        worker->pool = pool;
+        if (pthread_create(&worker->thread, NULL, worker_main, worker)) break;
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (pool->started == size) return pool;
+    pool_destroy(pool);
+    return NULL;
+}

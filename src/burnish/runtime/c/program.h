@@ -1,0 +1,84 @@
+/* The tables in which the compiler describes a model to the runtime, and the runtime's entry points. */
+#ifndef BURNISH_PROGRAM_H
+#define BURNISH_PROGRAM_H
+
+#include <stddef.h>
+
+#include "burnish.h"
+
+/* Runs tasks [begin, end). Returns 0, or the number of a fault plus one, with {index, extent} in `detail`. */
+typedef int32_t burnish_kernel(void *const *arguments, const int64_t *dims, int64_t begin, int64_t end, void *scratch,
+                               int64_t *detail);
+
+/* Whatever depends on the inputs' shapes is in one array of values, which starts with the free dimensions.
+ * This is a position in that array. */
+typedef int32_t brt_value;
+
+typedef struct {
+    const char *name;
+    int64_t low, high;
+} brt_dimension;
+
+typedef struct {
+    burnish_tensor_info info;
+    const brt_value *extents;
+    brt_value bytes;
+    const char *description;
+} brt_port;
+
+typedef struct {
+    brt_value margin; /* must not be negative */
+    const char *message;
+} brt_check;
+
+typedef struct {
+    enum { BRT_INPUT, BRT_OUTPUT, BRT_SLOT, BRT_CONSTANT } space;
+    int64_t at; /* a number; for a constant, its offset */
+} brt_place;
+
+typedef struct {
+    burnish_kernel *kernel;
+    brt_value tasks;
+    int32_t first_place, first_fault;
+} brt_step;
+
+typedef struct {
+    const char *const *features; /* ends with NULL */
+    int32_t threads;
+    const char *constants;
+    void (*derive)(int64_t *values); /* from the free dimensions, all the other values */
+    brt_value scratch_bytes;         /* for each thread */
+    int32_t value_count, dimension_count, input_count, output_count, check_count, slot_count, place_count, step_count;
+    const brt_dimension *dimensions;
+    const brt_port *inputs, *outputs;
+    const brt_check *checks;
+    const brt_value *slot_bytes;
+    const brt_place *places;
+    const brt_step *steps;
+    const char *const *faults;
+} brt_program;
+
+/* Sizes saturate: an absurd shape asks for more memory than there is, instead of wrapping around. */
+#define BRT_HUGE ((int64_t)1 << 61)
+
+static inline int64_t brt_min(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t brt_max(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t brt_bound(int64_t a) { return brt_max(brt_min(a, BRT_HUGE), -BRT_HUGE); }
+static inline int64_t brt_add(int64_t a, int64_t b) { return brt_bound(a + b); }
+static inline int64_t brt_div(int64_t a, int64_t b) { return b < 1 ? 0 : a == BRT_HUGE ? a : a / b - (a % b < 0); }
+
+static inline int64_t brt_mul(int64_t a, int64_t b) {
+    int64_t product;
+    return !__builtin_mul_overflow(a, b, &product) ? brt_bound(product) : (a < 0) == (b < 0) ? BRT_HUGE : -BRT_HUGE;
+}
+
+int32_t brt_require_features(const char *const *features, burnish_error *error);
+int32_t brt_infer(const brt_program *program, const burnish_tensor *inputs, int32_t input_count, int64_t *dimensions,
+                  burnish_error *error);
+int32_t brt_open(const brt_program *program, int32_t threads, burnish_session **session, burnish_error *error);
+int32_t brt_threads(const burnish_session *session);
+int32_t brt_run(burnish_session *session, const burnish_tensor *inputs, int32_t input_count, burnish_tensor *outputs,
+                int32_t output_count, burnish_error *error);
+void brt_close(burnish_session *session);
+
+#endif

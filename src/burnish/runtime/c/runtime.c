@@ -1,0 +1,14 @@
+/* The runtime is one translation unit, so that all but the entry points in program.h can be static.
+ * It is built for the architecture's baseline: it must run far enough to refuse a CPU. */
+#define _GNU_SOURCE
+
+#include "program.h"
+
+#include "errors.c"
+
+#include "cores.c"
+#include "cpu.c"
+#include "pool.c"
+#include "shapes.c"
+
+#include "session.c"

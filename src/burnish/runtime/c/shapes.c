@@ -1,0 +1,121 @@
+/* Checks the tensors of a run against the model, and works out every size that follows from them. */
+#include <inttypes.h>
+#include <stdbool.h>
+#include <stdlib.h>
+
+enum { MOST_DIMENSIONS_SHOWN = 64 };
+
+static const struct {
+    const char *name;
+    unsigned bytes;
+} dtypes[] = {
+    [BURNISH_FLOAT32] = {"float32", 4}, [BURNISH_UINT8] = {"uint8", 1},   [BURNISH_INT8] = {"int8", 1},
+    [BURNISH_UINT16] = {"uint16", 2},   [BURNISH_INT16] = {"int16", 2},   [BURNISH_INT32] = {"int32", 4},
+    [BURNISH_INT64] = {"int64", 8},     [BURNISH_BOOL] = {"bool", 1},     [BURNISH_FLOAT64] = {"float64", 8},
+    [BURNISH_UINT32] = {"uint32", 4},   [BURNISH_UINT64] = {"uint64", 8},
+};
+
+static int32_t mismatch(burnish_error *error, const char *side, const brt_port *port, const burnish_tensor *got) {
+    bool named = got->dtype > 0 && (size_t)got->dtype < sizeof dtypes / sizeof *dtypes && dtypes[got->dtype].name;
+    fail(error, 0, "%s '%s': expected %s, got %s[", side, port->info.name, port->description,
+         named ? dtypes[got->dtype].name : "unknown");
+    for (int axis = 0; got->shape && axis < brt_min(got->rank, MOST_DIMENSIONS_SHOWN); axis++)
+        append(error, "%s%" PRId64, axis ? ", " : "", got->shape[axis]);
+    append(error, "]");
+    return BURNISH_BAD_ARGUMENT;
+}
+
+static bool has_form(const brt_port *port, const burnish_tensor *got) {
+    return got->dtype == port->info.dtype && got->rank == port->info.rank && (got->shape || !got->rank);
+}
+
+static const char *first_input_with(const brt_program *program, brt_value dimension) {
+    for (const brt_port *port = program->inputs;; port++)
+        for (int axis = 0; axis < port->info.rank; axis++)
+            if (port->extents[axis] == dimension) return port->info.name;
+}
+
+/* Reads the free dimensions off one input. */
+static int32_t bind_input(const brt_program *program, const brt_port *port, const burnish_tensor *got, int64_t *values,
+                          burnish_error *error) {
+    if (!has_form(port, got)) return mismatch(error, "input", port, got);
+    for (int axis = 0; axis < got->rank; axis++) {
+        int64_t size = got->shape[axis];
+        brt_value at = port->extents[axis];
+        if (at >= program->dimension_count) {
+            if (size != port->info.shape[axis]) return mismatch(error, "input", port, got);
+            continue;
+        }
+        const brt_dimension *dimension = &program->dimensions[at];
+        if (size < dimension->low || size > dimension->high) {
+            mismatch(error, "input", port, got);
+            append(error, "; %s must be from %" PRId64 " to %" PRId64, dimension->name, dimension->low, dimension->high);
+            return BURNISH_BAD_ARGUMENT;
+        }
+        if (values[at] >= 0 && values[at] != size) {
+            mismatch(error, "input", port, got);
+            append(error, "; %s is %" PRId64 " in input '%s'", dimension->name, values[at], first_input_with(program, at));
+            return BURNISH_BAD_ARGUMENT;
+        }
+        values[at] = size;
+    }
+    return BURNISH_OK;
+}
+
+static int32_t derive_values(const brt_program *program, const burnish_tensor *inputs, int32_t count, int64_t *values,
+                             burnish_error *error) {
+    if (count != program->input_count || (count && !inputs))
+        return fail(error, BURNISH_BAD_ARGUMENT, "expected %d inputs, got %d", program->input_count, inputs ? count : 0);
+    for (int i = 0; i < program->dimension_count; i++) values[i] = -1;
+    for (int i = 0; i < count; i++) {
+        int32_t status = bind_input(program, &program->inputs[i], &inputs[i], values, error);
+        if (status) return status;
+    }
+    program->derive(values);
+    for (const brt_check *check = program->checks; check < program->checks + program->check_count; check++) {
+        if (values[check->margin] >= 0) continue;
+        fail(error, 0, "the inputs' shapes do not suit the model: with");
+        for (int i = 0; i < program->dimension_count; i++)
+            append(error, " %s = %" PRId64 ",", program->dimensions[i].name, values[i]);
+        append(error, " %s", check->message);
+        return BURNISH_BAD_ARGUMENT;
+    }
+    return BURNISH_OK;
+}
+
+/* Writes an output's dimensions, and returns where the next one's go. */
+static int64_t *write_shape(const brt_port *port, const int64_t *values, int64_t *dimensions) {
+    for (int axis = 0; axis < port->info.rank; axis++) *dimensions++ = values[port->extents[axis]];
+    return dimensions;
+}
+
+static int32_t check_data(const char *side, const brt_port *port, const void *data, const int64_t *values,
+                          burnish_error *error) {
+    if (values[port->bytes] && (!data || (uintptr_t)data % dtypes[port->info.dtype].bytes))
+        return fail(error, BURNISH_BAD_ARGUMENT, "%s '%s': its data is NULL or misaligned", side, port->info.name);
+    return BURNISH_OK;
+}
+
+/* For an output in the caller's memory. */
+static int32_t check_output(const brt_port *port, const burnish_tensor *got, const int64_t *values, burnish_error *error) {
+    if (!has_form(port, got)) return mismatch(error, "output", port, got);
+    for (int axis = 0; axis < got->rank; axis++) {
+        if (got->shape[axis] == values[port->extents[axis]]) continue;
+        mismatch(error, "output", port, got);
+        append(error, "; dimension %d must be %" PRId64, axis, values[port->extents[axis]]);
+        return BURNISH_BAD_ARGUMENT;
+    }
+    return check_data("output", port, got->data, values, error);
+}
+
+int32_t brt_infer(const brt_program *program, const burnish_tensor *inputs, int32_t input_count, int64_t *dimensions,
+                  burnish_error *error) {
+    if (!dimensions) return fail(error, BURNISH_BAD_ARGUMENT, "`dimensions` is NULL");
+    int64_t *values = malloc((size_t)program->value_count * sizeof *values);
+    if (!values) return fail(error, BURNISH_NO_RESOURCES, "out of memory");
+    int32_t status = derive_values(program, inputs, input_count, values, error);
+    for (int i = 0; !status && i < program->output_count; i++)
+        dimensions = write_shape(&program->outputs[i], values, dimensions);
+    free(values);
+    return status;
+}

@@ -1,0 +1,27 @@
+"""The C header of a library."""
+
+from pathlib import Path
+from string import Template
+
+from burnish.runtime.manifest import Manifest
+
+C_FOLDER = Path(__file__).with_name("c")
+
+
+def c_string(text: str) -> str:
+    """A C literal in which nothing from `text` can end a string or a comment, or form a trigraph."""
+    plain = b" _.,:;'()[]<>=+-/"
+    letters = (chr(b) if bytes([b]).isalnum() or b in plain else f"\\{b:03o}" for b in text.encode(errors="replace"))
+    return f'"{"".join(letters)}"'
+
+
+def fill_template(file: str, name: str) -> str:
+    return Template((C_FOLDER / file).read_text()).substitute(name=name)
+
+
+def header_text(manifest: Manifest) -> str:
+    lines = [f"/* Written by burnish {manifest.compiler} for the target {manifest.target}.", " *"]
+    for side, ports in (("input", manifest.inputs), ("output", manifest.outputs)):
+        lines += [f" * {side} {n}: {c_string(p.name)}, {c_string(p.describe())}" for n, p in enumerate(ports)]
+    types = (C_FOLDER / "burnish.h").read_text()
+    return "\n".join([*lines, " */", "", types, fill_template("exports.h.in", manifest.name)])

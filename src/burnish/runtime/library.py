@@ -1,0 +1,59 @@
+"""A library on disk. It is checked and read as plain data; none of its code runs here."""
+
+import json
+import mmap
+import os
+import stat
+import weakref
+import zlib
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from burnish.errors import LibraryError
+from burnish.runtime.elf import read_elf
+from burnish.runtime.manifest import CONSTANTS_SECTION, MANIFEST_SECTION, SOURCES_SECTION, Manifest
+
+
+class LibraryFile:
+    """Holds the file open, and so stays the same model whatever becomes of its path."""
+
+    def __init__(self, path: Path) -> None:
+        self.where = where = str(path)
+        try:
+            self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            weakref.finalize(self, os.close, self.descriptor)
+            status = os.fstat(self.descriptor)
+            if not stat.S_ISREG(status.st_mode) or not status.st_size:
+                raise LibraryError(
+                    "it is empty, or not a file", where=where, fix="name a library from `burnish compile`"
+                )
+            self._content = memoryview(mmap.mmap(self.descriptor, 0, prot=mmap.PROT_READ))
+        except OSError as error:
+            raise LibraryError(error.strerror or str(error), where=f"cannot read {path}") from error
+        self._sections = read_elf(self._content, where).sections
+        if MANIFEST_SECTION not in self._sections:
+            raise LibraryError("it is not a burnish library", where=where, fix="make one with `burnish compile`")
+        self.manifest = Manifest.decode(bytes(self._sections[MANIFEST_SECTION]), where)
+        needed = max((entry.offset + entry.bytes for entry in self.manifest.constants), default=0)
+        if len(self._sections.get(CONSTANTS_SECTION, b"")) < needed:
+            raise LibraryError("its weights are truncated", where=where, fix="copy or compile it again")
+
+    def read_constants(self) -> list[NDArray[np.generic]]:
+        table = self._sections.get(CONSTANTS_SECTION, b"")
+        return [
+            np.frombuffer(table[entry.offset : entry.offset + entry.bytes], entry.dtype).reshape(entry.shape)
+            for entry in self.manifest.constants
+        ]
+
+    def read_sources(self) -> dict[str, dict[str, str]]:
+        try:
+            sources: dict[str, dict[str, str]] = json.loads(zlib.decompress(self._sections[SOURCES_SECTION]))
+        except (KeyError, ValueError, zlib.error) as error:
+            raise LibraryError("its sources have been stripped or damaged", where=self.where) from error
+        return sources
+
+    def write_library(self, path: Path) -> None:
+        path.write_bytes(self._content)
+        path.chmod(path.stat().st_mode | (path.stat().st_mode & 0o444) >> 2)  # executable, as a linker leaves it

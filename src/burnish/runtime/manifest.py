@@ -1,0 +1,73 @@
+"""What a library says about itself, as JSON in a section of its own. docs/architecture.md describes the format."""
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from burnish.errors import LibraryError
+from burnish.runtime.signature import TensorInfo
+
+FORMAT_VERSION = 1
+MANIFEST_SECTION = ".burnish.manifest"
+SOURCES_SECTION = ".burnish.sources"
+CONSTANTS_SECTION = ".lrodata"  # linkers keep this one clear of code and data, which must stay within 2 GB
+
+
+@dataclass(frozen=True, slots=True)
+class ConstantInfo:
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class KernelInfo:
+    name: str
+    family: str
+    schedule: dict[str, Any]
+    calls: int
+    nodes: list[str]  # of its first call
+
+
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    compiler: str
+    name: str
+    target: str
+    architecture: str
+    features: list[str]
+    threads: int | None
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    dims: dict[str, list[int]]
+    kernels: list[KernelInfo]
+    constants: list[ConstantInfo]
+
+    def encode(self) -> bytes:
+        return json.dumps({"format": FORMAT_VERSION, **asdict(self)}, default=str).encode()
+
+    @staticmethod
+    def decode(content: bytes, where: str) -> "Manifest":
+        def typed(entry: dict[str, Any]) -> dict[str, Any]:
+            return entry | {"dtype": np.dtype(entry["dtype"]), "shape": tuple(entry["shape"])}
+
+        try:
+            fields = json.loads(content)
+            if (version := fields.pop("format")) > FORMAT_VERSION:
+                cause = f"it has format {version}, and this version of burnish reads up to {FORMAT_VERSION}"
+                raise LibraryError(cause, where=where, fix="upgrade burnish")
+            for side in ("inputs", "outputs"):
+                fields[side] = [TensorInfo(**typed(entry)) for entry in fields[side]]
+            fields["constants"] = [ConstantInfo(**typed(entry)) for entry in fields["constants"]]
+            fields["kernels"] = [KernelInfo(**entry) for entry in fields["kernels"]]
+            return Manifest(**fields)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise LibraryError("its manifest is damaged", where=where, fix="copy or compile it again") from error

@@ -1,0 +1,124 @@
+"""Running a model on numpy arrays."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from ctypes import Array, byref, c_int64, c_void_p
+from itertools import islice
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from burnish.errors import InputError, OptionError, RunError, suggest
+from burnish.runtime.abi import CTensor, NativeLibrary
+from burnish.runtime.signature import DTYPE_CODES, TensorInfo, describe
+
+MOST_THREADS = 1024
+
+
+def check_threads(threads: int | None) -> int | None:
+    if threads is None:
+        return None
+    if not isinstance(threads, Integral) or isinstance(threads, bool) or not 1 <= threads <= MOST_THREADS:
+        raise OptionError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
+    return int(threads)
+
+
+class _Handle:
+    """The C session. A run holds a reference, so that closing cannot destroy it from under the run."""
+
+    def __init__(self, library: NativeLibrary, threads: int) -> None:
+        self.library, self.pointer = library, c_void_p()
+        library.call("session_create", threads, byref(self.pointer))
+        weakref.finalize(self, _destroy, library, self.pointer).atexit = False
+
+
+def _destroy(library: NativeLibrary, pointer: c_void_p) -> None:
+    library.functions["session_destroy"](pointer)
+
+
+class Session:
+    """Working memory and threads for one model. Runs from several threads take turns."""
+
+    def __init__(self, library: NativeLibrary, threads: int | None) -> None:
+        handle = _Handle(library, check_threads(threads) or 0)
+        self._handle: _Handle | None = handle
+        self._inputs = {info.name: info for info in library.manifest.inputs}
+        self._outputs = library.manifest.outputs
+        self._positions = {info.name: position for position, info in enumerate(self._outputs)}
+        self.threads: int = library.functions["session_threads"](handle.pointer)
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, ArrayLike]) -> list[NDArray[Any]]:
+        """The named outputs, or for None all of them in the graph's order, as new arrays."""
+        if (handle := self._handle) is None:
+            raise RunError("the session is closed")
+        wanted = self._wanted(output_names)
+        arrays = self._arrays(input_feed)
+        inputs = _tensors(arrays)
+        dimensions = (c_int64 * sum(len(info.shape) for info in self._outputs))()
+        handle.library.call("output_shapes", inputs, len(arrays), dimensions)
+        extents = iter(dimensions)
+        try:
+            results = [np.empty(tuple(islice(extents, len(info.shape))), info.dtype) for info in self._outputs]
+        except (MemoryError, ValueError) as error:
+            raise RunError(f"cannot allocate memory for the outputs of these shapes ({error})") from error
+        handle.library.call("session_run", handle.pointer, inputs, len(arrays), _tensors(results), len(results))
+        return [results[position] for position in wanted]
+
+    def close(self) -> None:
+        """Free the threads and memory now, or once the runs in progress end."""
+        self._handle = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _wanted(self, names: Sequence[str] | None) -> Sequence[int]:
+        if isinstance(names, str | Mapping):
+            raise InputError("the first argument must be a list of output names, or None for all")
+        for name in names or ():
+            if name not in self._positions:
+                raise InputError(f"the model has no output named {name!r}", fix=suggest(str(name), self._positions))
+        return [self._positions[name] for name in names] if names else range(len(self._outputs))
+
+    def _arrays(self, feed: Mapping[str, ArrayLike]) -> list[NDArray[Any]]:
+        if not isinstance(feed, Mapping):
+            raise InputError(f"the inputs must be a dict of arrays by name, not {type(feed).__name__}")
+        if feed.keys() != self._inputs.keys():
+            problems = [f"the model has no input named {name!r}" for name in feed if name not in self._inputs]
+            problems += [f"input {name!r} is missing" for name in self._inputs if name not in feed]
+            expected = ", ".join(f"{name!r} as {info.describe()}" for name, info in self._inputs.items())
+            raise InputError(", and ".join(problems), fix=f"expected {expected or 'none'}; got {list(feed)}")
+        return [_array(feed[name], info) for name, info in self._inputs.items()]
+
+
+def _array(value: ArrayLike, info: TensorInfo) -> NDArray[Any]:
+    """An array must have the right type already. Python's numbers and lists have none, and are converted."""
+    where = f"input {info.name!r}"
+    try:
+        array = np.asarray(value)
+        if isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic):
+            kinds = {"f": "fiub", "b": "b"}.get(info.dtype.kind, "iub")
+            array = np.asarray(value, info.dtype) if array.dtype.kind in kinds or not array.size else array
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InputError(
+            f"expected {info.describe()}, got a {type(value).__name__} that is none ({error})", where=where
+        ) from error
+    if array.dtype != info.dtype and array.dtype.newbyteorder() != info.dtype:
+        fix = f"convert it with .astype('{info.dtype}')" if array.dtype.kind in "fiub" else ""
+        raise InputError(f"expected {info.describe()}, got {describe(array.dtype, array.shape)}", where=where, fix=fix)
+    if array.dtype == info.dtype and array.flags.c_contiguous and array.flags.aligned:
+        return array
+    return np.array(array, info.dtype, order="C")
+
+
+def _tensors(arrays: Sequence[NDArray[Any]]) -> Array[CTensor]:
+    """The result keeps the shapes alive, and the caller the data."""
+    tensors = (CTensor * len(arrays))()
+    for tensor, array in zip(tensors, arrays, strict=True):
+        tensor.data, tensor.dtype, tensor.rank = array.ctypes.data, DTYPE_CODES[array.dtype], array.ndim
+        tensor.shape = (c_int64 * array.ndim)(*array.shape)
+    return tensors

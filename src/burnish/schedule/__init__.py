@@ -1,0 +1,1 @@
+"""For each kernel family: its decisions, their defaults, and the lowering to loop IR."""

@@ -1,0 +1,39 @@
+"""What lowering gives: a function, and how to arrange the weights that it wants packed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from burnish.ir.evaluate import evaluate
+from burnish.ir.expr import Load, Tensor
+from burnish.ir.index import Var
+from burnish.ir.loops import Function
+from burnish.ir.scalars import Array
+
+
+@dataclass(frozen=True, slots=True)
+class Packing:
+    """`source` as [*batch, panel, *depth, width]: panels of columns, the last filled up with zeros."""
+
+    source: Load
+    batch: tuple[Var, ...]
+    depth: tuple[Var, ...]
+    column: Var
+    width: int
+
+    def apply(self, weights: Array) -> Array:
+        view = evaluate(self.source, (*self.batch, *self.depth, self.column), {self.source.tensor: weights.reshape(-1)})
+        lead, columns = len(self.batch), view.shape[-1]
+        panels = -(-columns // self.width)
+        packed = np.zeros((*view.shape[:lead], panels, *view.shape[lead:-1], self.width), view.dtype)
+        for panel, target in enumerate(np.moveaxis(packed, lead, 0)):
+            part = view[..., panel * self.width : (panel + 1) * self.width]
+            target[..., : part.shape[-1]] = part
+        return packed
+
+
+@dataclass(frozen=True, slots=True)
+class Lowered:
+    function: Function
+    packings: Mapping[Tensor, Packing] = field(default_factory=dict)  # for the parameters that the kernel lacks

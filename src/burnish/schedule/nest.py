@@ -1,0 +1,96 @@
+"""Maps and windows: a loop nest whose vectors run along the output's last axis, with any reductions inside.
+
+With one lane and tiles of one, this is the plain nest that can run any kernel, and that the others are tested against.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from burnish.ir.expr import TRUE, Expr, Inside, Lookup, cast, combined, inside
+from burnish.ir.graph import Stage
+from burnish.ir.index import Index, Shape, Var, extents, nominal, product, stride
+from burnish.ir.node import Node, find, substitute, walk
+from burnish.ir.program import Kernel
+from burnish.schedule.code import Code, accumulate, accumulator, blocks
+from burnish.schedule.lowered import Lowered
+from burnish.schedule.sizes import TASK_WORK, natural_lanes
+from burnish.target import Target
+
+_NO_AXIS = Var(1, "none")
+
+
+@dataclass(frozen=True, slots=True)
+class NestSchedule:
+    lanes: int = 1
+    vectors: int = 1  # of a tile, along the last axis
+    rows: int = 1  # of a tile, along the axis before it
+    column_tiles: int = 1024  # in one task
+    row_tiles: int = 1
+    unroll: int = 1  # the most steps of a reduction that are written out
+
+
+def default_schedule(kernel: Kernel, target: Target) -> NestSchedule:
+    stage = kernel.stage
+    *_, row, column = (_NO_AXIS, _NO_AXIS, *stage.outer_axes)
+    lanes = natural_lanes(stage, target, column.extent)
+    terms = nominal(product(extents(stage.inner_axes)))
+    rows = vectors = 1
+    if stage.inner_axes:
+        # Independent sums hide the adder's latency, and neighbouring windows share their loads.
+        rows = max(range(1, 5), key=lambda rows: (nominal(row.extent) >= rows, rows))
+        vectors = min(4 // rows, max(nominal(column.extent) // lanes, 1))
+    elif len(walk(stage.body)) < 16 and nominal(column.extent) >= 4 * lanes:
+        vectors = 2
+    tiles = max(TASK_WORK // (terms * rows * vectors * lanes), 1)
+    row_tiles = tiles // nominal(blocks(column.extent, vectors * lanes) or 1) if nominal(column.extent) else 1
+    return NestSchedule(lanes, vectors, rows, tiles, max(row_tiles, 1), unroll=9)
+
+
+def lower(kernel: Kernel, schedule: NestSchedule) -> Lowered:
+    stage = kernel.stage
+    *rest, row, column = (_NO_AXIS, _NO_AXIS, *stage.outer_axes)
+    row_blocks = blocks(row.extent, schedule.rows * schedule.row_tiles)
+    column_blocks = blocks(column.extent, schedule.lanes * schedule.vectors * schedule.column_tiles)
+    code = Code([*extents(rest), row_blocks, column_blocks])
+    *place, row_block, column_block = code.place
+    fixed = dict(zip(rest, place, strict=True))
+    for rows in code.tiles(row.extent, 1, schedule.rows, row_block, schedule.row_tiles):
+        for variant in _interior_and_border(code, stage, fixed, row, rows):
+            for columns in code.tiles(
+                column.extent, schedule.lanes, schedule.vectors, column_block, schedule.column_tiles
+            ):
+                points = [{**fixed, row: r, column: c} for r in rows for c in columns]
+                _tile(code, variant, points, schedule)
+    return Lowered(code.function(kernel.parameters))
+
+
+def _interior_and_border(
+    code: Code, stage: Stage, fixed: Mapping[Var, Index], row: Var, rows: Shape
+) -> Iterator[Stage]:
+    """Yields the stage without its padding's guards, for the tiles where all of them hold, and then as it is."""
+    ends = {axis: (0, axis.extent - 1) for axis in stage.inner_axes} | {row: (rows[0], rows[-1])}
+    guards, conditions = [], [TRUE]
+    for guard in find(Inside, stage.body):
+        steps = {axis: step for axis in ends if isinstance(step := stride(guard.index, axis), int)}
+        if len(steps) == len(ends) and guard.free <= {*ends, *fixed} and not find(Lookup, guard):
+            guards.append(guard)
+            for highest in (False, True):
+                corner = {axis: ends[axis][highest == (step > 0)] for axis, step in steps.items()}
+                conditions.append(inside(substitute(guard.index, {**fixed, **corner}), guard.extent))
+    for interior in code.either(combined("and", conditions)):
+        yield stage.substitute(dict.fromkeys(guards, TRUE)) if interior else stage
+
+
+def _tile(code: Code, stage: Stage, points: list[dict[Var, Index]], schedule: NestSchedule) -> None:
+    known: list[dict[Node, Index | Expr]] = [dict(point.items()) for point in points]
+    for reduction in stage.reductions:
+        totals = [accumulator(code, reduction, schedule.lanes) for _ in points]
+        for tap in code.nest(reduction.axes, schedule.unroll):
+            for values, total in zip(known, totals, strict=True):
+                accumulate(code, total, reduction.operation, substitute(reduction.body, {**values, **tap}))
+        for values, total in zip(known, totals, strict=True):
+            values[reduction] = cast(total, reduction.dtype)
+    for tap in code.nest([axis for axis in stage.inner_axes if axis in stage.axes]):
+        for values in known:
+            element = stage.substitute({**values, **tap})
+            code.store(stage.output, element.index[0], element.body)
