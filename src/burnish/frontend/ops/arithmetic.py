@@ -36,7 +36,6 @@ _ELEMENTWISE: dict[str, Callable[..., Expr]] = {
     "Sqrt": partial(op, "sqrt"),
     "Sub": partial(op, "sub"),
     "Tanh": partial(op, "tanh"),
-    "Where": select,
     "Xor": partial(op, "xor"),
 }
 
@@ -103,12 +102,17 @@ def is_infinite(node: Context, x: Tensor) -> Tensor:
     return pointwise(node, lambda x: op("eq", x, above) | op("eq", x, below), x)
 
 
-@operator("Cast")
+@operator("Cast", exact_types=True)
 def convert(node: Context, x: Tensor) -> Tensor:
     dtype = element_type(node.attribute("to"), str(node.origin))
     return pointwise(node, lambda x: cast(x, dtype), x)
 
 
-@operator("CastLike")
+@operator("CastLike", exact_types=True)
 def convert_like(node: Context, x: Tensor, like: Tensor) -> Tensor:
     return pointwise(node, lambda x: cast(x, like.dtype), x)
+
+
+@operator("Where", exact_types=True)
+def where(node: Context, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
+    return pointwise(node, select, condition, chosen, otherwise)

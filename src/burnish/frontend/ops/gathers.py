@@ -7,7 +7,7 @@ from burnish.ir.expr import Expr, Tensor
 from burnish.ir.index import Shape
 
 
-@operator("Gather")
+@operator("Gather", exact_types=True)
 def gather(node: Context, x: Tensor, indices: Tensor) -> Tensor:
     axis = node.axis(node.attribute("axis"), x.rank)
     end = axis + indices.rank
@@ -17,7 +17,7 @@ def gather(node: Context, x: Tensor, indices: Tensor) -> Tensor:
     )
 
 
-@operator("GatherElements")
+@operator("GatherElements", exact_types=True)
 def gather_elements(node: Context, x: Tensor, indices: Tensor) -> Tensor:
     axis = node.axis(node.attribute("axis"), x.rank)
     cause = f"indices of shape {list(indices.shape)} do not fit data of shape {list(x.shape)}"
@@ -29,7 +29,7 @@ def gather_elements(node: Context, x: Tensor, indices: Tensor) -> Tensor:
     return node.compute(indices.shape, lambda i: x[replaced(i, axis, node.lookup(indices[i], x.shape[axis]))])
 
 
-@operator("GatherND")
+@operator("GatherND", exact_types=True)
 def gather_nd(node: Context, x: Tensor, indices: Tensor) -> Tensor:
     batch = node.attribute("batch_dims", 0)
     cause = f"indices of shape {list(indices.shape)} do not fit data of shape {list(x.shape)}"

@@ -11,7 +11,7 @@ from burnish.ir.index import Index, ceil_div, maximum
 from burnish.ir.scalars import FLOAT32, INT64
 
 
-@operator("Constant")
+@operator("Constant", exact_types=True)
 def constant(node: Context) -> Tensor:
     forms = {"value": None, "value_float": FLOAT32, "value_floats": FLOAT32, "value_int": INT64, "value_ints": INT64}
     given = list(node.origin.attributes)
@@ -27,7 +27,7 @@ def requested_shape(node: Context, shape: Tensor) -> list[Index]:
     return extents
 
 
-@operator("ConstantOfShape")
+@operator("ConstantOfShape", exact_types=True)
 def constant_of_shape(node: Context, shape: Tensor) -> Tensor:
     value = node.attribute("value", np.zeros(1, FLOAT32))
     if value.size != 1:
@@ -44,12 +44,12 @@ def _vector(node: Context, values: Sequence[Index]) -> Tensor:
     return node.assemble([len(values)], [piece(place) for place in range(len(values))])
 
 
-@operator("Shape")
+@operator("Shape", exact_types=True)
 def shape_of(node: Context, x: Tensor) -> Tensor:
     return _vector(node, x.shape[node.attribute("start") : node.attribute("end")])
 
 
-@operator("Size")
+@operator("Size", exact_types=True)
 def size_of(node: Context, x: Tensor) -> Tensor:
     return node.compute((), lambda _: value_of(x.size))
 

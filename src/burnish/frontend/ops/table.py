@@ -9,11 +9,19 @@ Definition: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
 D = TypeVar("D", bound=Definition)
 
 OPERATORS: dict[str, Definition] = {}
+EXACT_TYPES: set[str] = set()
 
 
-def operator(*op_types: str) -> Callable[[D], D]:
+def operator(*op_types: str, exact_types: bool = False) -> Callable[[D], D]:
+    """Enter a definition in the table.
+
+    It gets float16 and bfloat16 inputs as float32, unless it asks for `exact_types`: then it gets them as they are,
+    and may only load, select, guard and cast them.
+    """
+
     def enter(definition: D) -> D:
         OPERATORS.update(dict.fromkeys(op_types, definition))
+        EXACT_TYPES.update(op_types if exact_types else ())
         return definition
 
     return enter

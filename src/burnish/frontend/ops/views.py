@@ -50,19 +50,19 @@ def padded(node: Context, x: Tensor, before: Sequence[Index], after: Sequence[In
     return node.compute([sum(parts) for parts in zip(x.shape, before, after, strict=True)], element)
 
 
-@operator("Identity")
+@operator("Identity", exact_types=True)
 def identity(node: Context, x: Tensor) -> Tensor:
     return x
 
 
-@operator("Dropout")
+@operator("Dropout", exact_types=True)
 def dropout(node: Context, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None) -> Tensor:
     if training is not None and any(node.numbers(training, "training_mode")):
         node.fail("it is in training mode", "export the model in evaluation mode")
     return x
 
 
-@operator("Reshape")
+@operator("Reshape", exact_types=True)
 def reshape(node: Context, x: Tensor, target: Tensor) -> Tensor:
     wanted = node.indices(target, "shape")
     cause = f"cannot reshape {list(x.shape)} to {wanted}"
@@ -83,13 +83,13 @@ def reshape(node: Context, x: Tensor, target: Tensor) -> Tensor:
     return reshaped(node, x, shape)
 
 
-@operator("Flatten")
+@operator("Flatten", exact_types=True)
 def flatten_at(node: Context, x: Tensor) -> Tensor:
     axis = x.rank if node.attribute("axis") == x.rank else node.axis(node.attribute("axis"), x.rank)
     return reshaped(node, x, [product(x.shape[:axis]), product(x.shape[axis:])])
 
 
-@operator("Squeeze")
+@operator("Squeeze", exact_types=True)
 def squeeze(node: Context, x: Tensor, axes: Tensor | None = None) -> Tensor:
     listed = node.listed(axes, "axes")
     if not listed:
@@ -109,7 +109,7 @@ def squeeze(node: Context, x: Tensor, axes: Tensor | None = None) -> Tensor:
     )
 
 
-@operator("Unsqueeze")
+@operator("Unsqueeze", exact_types=True)
 def unsqueeze(node: Context, x: Tensor, axes: Tensor | None = None) -> Tensor:
     listed = node.listed(axes, "axes")
     shape = list(x.shape)
@@ -119,7 +119,7 @@ def unsqueeze(node: Context, x: Tensor, axes: Tensor | None = None) -> Tensor:
     return node.compute(shape, lambda i: x[tuple(index for axis, index in enumerate(i) if axis not in added)])
 
 
-@operator("Transpose")
+@operator("Transpose", exact_types=True)
 def transpose(node: Context, x: Tensor) -> Tensor:
     order = node.attribute("perm", list(reversed(range(x.rank))))
     if sorted(order) != list(range(x.rank)):
@@ -127,12 +127,12 @@ def transpose(node: Context, x: Tensor) -> Tensor:
     return transposed(node, x, order)
 
 
-@operator("Expand")
+@operator("Expand", exact_types=True)
 def expand(node: Context, x: Tensor, shape: Tensor) -> Tensor:
     return node.compute(broadcast_shape(node, x.shape, tuple(requested_shape(node, shape))), lambda i: at(x, i))
 
 
-@operator("Tile")
+@operator("Tile", exact_types=True)
 def tile(node: Context, x: Tensor, repeats: Tensor) -> Tensor:
     counts = requested_shape(node, repeats)
     if len(counts) != x.rank:
@@ -148,7 +148,7 @@ def _slice_bound(bound: Index, extent: Index, low: Index, high: Index) -> Index:
     return clamp(bound + extent * clamp(-bound, 0, 1), low, high)
 
 
-@operator("Slice")
+@operator("Slice", exact_types=True)
 def slice_of(
     node: Context,
     x: Tensor,
@@ -175,7 +175,7 @@ def slice_of(
     return node.compute(shape, lambda i: x[tuple(o + index * p for o, index, p in zip(origin, i, pace, strict=True))])
 
 
-@operator("Split")
+@operator("Split", exact_types=True)
 def split(node: Context, x: Tensor, sizes: Tensor | None = None) -> list[Tensor]:
     axis, count = node.axis(node.attribute("axis"), x.rank), len(node.wanted)
     extent = x.shape[axis]
@@ -212,7 +212,7 @@ def concatenated(node: Context, parts: Sequence[Tensor], axis: int) -> Tensor:
     return node.assemble(replaced(tuple(shape), axis, starts[-1]), list(map(piece, parts, starts)))
 
 
-@operator("Concat")
+@operator("Concat", exact_types=True)
 def concat(node: Context, *parts: Tensor) -> Tensor:
     return concatenated(node, parts, node.axis(node.attribute("axis"), parts[0].rank))
 
@@ -227,7 +227,7 @@ def _outside(mode: str, index: Index, extent: Index) -> Index:
     return minimum(index % period, period - index % period)
 
 
-@operator("Pad")
+@operator("Pad", exact_types=True)
 def pad(
     node: Context, x: Tensor, pads: Tensor | None = None, fill: Tensor | None = None, axes: Tensor | None = None
 ) -> Tensor:
