@@ -2,6 +2,14 @@
 
 from burnish.api import compile
 from burnish.errors import BuildError, BurnishError, InputError, LibraryError, ModelError, OptionError, RunError
+from burnish.inference.session import InferenceSession
+from burnish.inference.settings import (
+    ExecutionMode,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+    get_available_providers,
+)
 from burnish.model import CompiledModel, KernelModule, load
 from burnish.runtime.session import Session
 from burnish.runtime.signature import TensorInfo
@@ -11,15 +19,21 @@ __all__ = [
     "BuildError",
     "BurnishError",
     "CompiledModel",
+    "ExecutionMode",
+    "GraphOptimizationLevel",
+    "InferenceSession",
     "InputError",
     "KernelModule",
     "LibraryError",
     "ModelError",
     "OptionError",
     "RunError",
+    "RunOptions",
     "Session",
+    "SessionOptions",
     "TensorInfo",
     "__version__",
     "compile",
+    "get_available_providers",
     "load",
 ]

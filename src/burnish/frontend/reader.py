@@ -9,13 +9,11 @@ from typing import TypeAlias
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto, numpy_helper
+from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 
 from burnish.errors import ModelError
 from burnish.ir.scalars import Array, DType
 from burnish.runtime.signature import DTYPES
-
-ModelSource: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +22,16 @@ class ModelFile:
     folder: Path | None  # where its external data lies
 
 
+ModelSource: TypeAlias = str | os.PathLike[str] | bytes | ModelProto | ModelFile
+
+
+def initializer_names(graph: GraphProto) -> set[str]:
+    return {tensor.name for tensor in graph.initializer}
+
+
 def read_model(source: ModelSource) -> ModelFile:
+    if isinstance(source, ModelFile):
+        return source
     if isinstance(source, ModelProto):
         return ModelFile(_checked(source, "the model"), None)
     if isinstance(source, bytes | bytearray | memoryview):

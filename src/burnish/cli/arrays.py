@@ -1,0 +1,142 @@
+"""The files that hold a run's inputs and outputs."""
+
+import io
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from typing import IO, Any
+
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from burnish.errors import InputError, ModelError, suggest
+from burnish.files import replacing
+
+_FORMATS = "give a .npz or .npy file from numpy, or an ONNX TensorProto (.pb)"
+_PICKLE_STARTS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
+# What numpy's header parser and zipfile raise on damaged or encrypted content.
+_DAMAGE = (ValueError, TypeError, OverflowError, SyntaxError, tokenize.TokenError, EOFError, RuntimeError)
+_DAMAGE_IN_ARCHIVE = (zipfile.BadZipFile, zlib.error)
+
+
+def read_inputs(paths: Sequence[Path], names: Sequence[str]) -> dict[str, NDArray[Any]]:
+    """The arrays in `paths`, by the names of the model's inputs. The run reports those that are missing.
+
+    An archive names its arrays. A lone array goes by its own name, else by its file's stem, else to the first input
+    that nothing else has claimed.
+    """
+    named: list[tuple[str, Path, NDArray[Any]]] = []
+    unnamed: list[tuple[Path, NDArray[Any]]] = []
+    for path in paths:
+        content = _read_file(path)
+        if isinstance(content, dict):
+            named += [(name, path, array) for name, array in content.items()]
+        elif known := [name for name in (content[0], path.stem) if name in names]:
+            named.append((known[0], path, content[1]))
+        else:
+            unnamed.append((path, content[1]))
+
+    arrays: dict[str, NDArray[Any]] = {}
+    sources: dict[str, Path] = {}
+    for name, path, array in named:
+        if name not in names:
+            raise InputError(f"the model has no input named {name!r}", where=str(path), fix=suggest(name, names))
+        if name in arrays:
+            raise InputError(f"input {name!r} is also in {sources[name]}", where=str(path), fix="give it once")
+        arrays[name], sources[name] = array, path
+    free = [name for name in names if name not in arrays]
+    if len(unnamed) > len(free):
+        cause = f"no input is left for it: the model has {', '.join(map(repr, names)) or 'none'}"
+        raise InputError(cause, where=str(unnamed[len(free)][0]), fix="leave it out")
+    arrays.update((name, array) for name, (_, array) in zip(free, unnamed, strict=False))
+    return {name: arrays[name] for name in names if name in arrays}
+
+
+def _read_file(path: Path) -> dict[str, NDArray[Any]] | tuple[str, NDArray[Any]]:
+    """An archive's arrays, or a lone array with its own name, which may be empty."""
+    try:
+        with path.open("rb") as opened:
+            file: IO[bytes] = opened if opened.seekable() else io.BytesIO(opened.read())
+            start = file.read(len(npy.MAGIC_PREFIX))
+            file.seek(0)
+            if start.startswith(b"PK"):
+                return _read_archive(file, path)
+            if start == npy.MAGIC_PREFIX:
+                return "", _read_npy(file, str(path))
+            if start.startswith(_PICKLE_STARTS):
+                raise InputError("it is a pickle, which can run code and is never read", where=str(path), fix=_FORMATS)
+            return _read_tensor(file.read(), path)
+    except OSError as error:
+        raise InputError(error.strerror or str(error), where=f"cannot read {path}") from error
+    except MemoryError as error:
+        raise InputError("it is damaged, or too large for this machine's memory", where=str(path)) from error
+    except (*_DAMAGE, *_DAMAGE_IN_ARCHIVE) as error:
+        raise InputError(f"it is damaged or truncated ({error})", where=str(path), fix="save it again") from error
+
+
+def _read_archive(file: IO[bytes], path: Path) -> dict[str, NDArray[Any]]:
+    arrays = {}
+    with zipfile.ZipFile(file) as archive:
+        for member in archive.infolist():
+            if not member.filename.endswith(".npy"):
+                cause = f"it is a zip archive, but its member {member.filename!r} is not a numpy array"
+                raise InputError(cause, where=str(path), fix=_FORMATS)
+            name = member.filename.removesuffix(".npy")
+            with archive.open(member) as stream:
+                arrays[name] = _read_npy(stream, f"{path}, array {name!r}")
+    return arrays
+
+
+def _read_npy(file: IO[bytes], where: str) -> NDArray[Any]:
+    try:
+        return npy.read_array(file, allow_pickle=False)
+    except ValueError as error:
+        if "allow_pickle" not in str(error):
+            raise
+        cause = "it holds Python objects as a pickle, which can run code and is never read"
+        raise InputError(cause, where=where, fix="save an array of numbers") from error
+
+
+def _read_tensor(content: bytes, path: Path) -> tuple[str, NDArray[Any]]:
+    from google.protobuf.message import DecodeError
+    from onnx import TensorProto
+
+    from burnish.frontend.reader import read_array
+
+    foreign = InputError("it holds no array that burnish can read, or is truncated", where=str(path), fix=_FORMATS)
+    try:
+        tensor = TensorProto.FromString(content)
+    except DecodeError as error:
+        raise foreign from error
+    if not tensor.data_type:
+        raise foreign
+    try:
+        return tensor.name, read_array(tensor, path.absolute().parent)
+    except ModelError as error:
+        raise InputError(str(error), where=str(path)) from error
+
+
+def write_outputs(path: Path, names: Sequence[str], arrays: Sequence[NDArray[Any]]) -> None:
+    """Write an .npz to exactly `path`, in order. A name that repeats gets a number, as in `y#2`.
+
+    `numpy.savez` would add a suffix to the path, and take some names for its own arguments.
+    """
+    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for key, array in zip(_distinct_keys(names), arrays, strict=True):
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                npy.write_array(member, array, allow_pickle=False)
+
+
+def _distinct_keys(names: Sequence[str]) -> list[str]:
+    # A zip member's name ends at a NUL, and its length is a 16-bit count of bytes.
+    stems = [
+        name.replace("\0", "\\0").encode(errors="backslashreplace")[:65000].decode(errors="ignore") for name in names
+    ]
+    reserved, keys = set(stems), dict[str, None]()
+    for stem in stems:
+        numbered = (key for number in count(2) if (key := f"{stem}#{number}") not in reserved and key not in keys)
+        keys[next(numbered) if stem in keys else stem] = None
+    return list(keys)

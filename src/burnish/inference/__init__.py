@@ -1,0 +1,1 @@
+"""onnxruntime's everyday interface. Importing it needs numpy only."""

@@ -1,0 +1,87 @@
+"""Checks a run's arrays against the model's file, before anything is compiled for them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import ArrayLike, NDArray
+from onnx import ModelProto, ValueInfoProto
+
+from burnish.errors import InputError, ModelError
+from burnish.frontend.reader import element_type, initializer_names
+from burnish.inference.description import NodeArg, describe_value
+from burnish.runtime.session import _array as as_input
+from burnish.runtime.signature import TensorInfo, describe
+
+_FIRST_IR_WITH_DEFAULTS = 4  # before it every initializer had to be listed as an input, and none could be fed
+_PLACEHOLDERS = ("?", "None", "-1")  # exporters' words for a dimension without a name
+
+
+@dataclass(frozen=True, slots=True)
+class DeclaredInput:
+    argument: NodeArg
+    info: TensorInfo
+    ranked: bool
+    optional: bool  # an initializer stands in for it
+    dim_names: frozenset[str]
+
+
+def dim_names(values: Iterable[ValueInfoProto]) -> set[str]:
+    return {dim.dim_param for value in values for dim in value.type.tensor_type.shape.dim} - {"", *_PLACEHOLDERS}
+
+
+def declared_inputs(proto: ModelProto, dims: Mapping[str, int]) -> dict[str, DeclaredInput]:
+    initialized = initializer_names(proto.graph)
+    return {
+        value.name: _declared(value, dims, value.name in initialized)
+        for value in proto.graph.input
+        if value.name not in initialized or proto.ir_version >= _FIRST_IR_WITH_DEFAULTS
+    }
+
+
+def _declared(value: ValueInfoProto, dims: Mapping[str, int], optional: bool) -> DeclaredInput:
+    argument, kind = describe_value(value, dims), value.type.tensor_type
+    ranked = kind.HasField("shape")
+    shape = tuple("?" if extent is None else extent for extent in argument.shape) if ranked else ("...",)
+    if not value.type.HasField("tensor_type"):
+        raise ModelError("only tensors are supported, not sequences, maps or optionals", where=f"input {value.name!r}")
+    dtype = element_type(kind.elem_type, f"input {value.name!r}")
+    names = frozenset(dim_names([value]))
+    return DeclaredInput(argument, TensorInfo(value.name, dtype, shape), ranked, optional, names)
+
+
+def check_feed(feed: Mapping[str, ArrayLike], inputs: Mapping[str, DeclaredInput]) -> dict[str, NDArray[Any]]:
+    """The feed as arrays of the right types, in the model's order."""
+    if not isinstance(feed, Mapping):
+        raise InputError(f"the inputs must be a dict of arrays by name, not {type(feed).__name__}")
+    required = {name: declared.info for name, declared in inputs.items() if not declared.optional}
+    problems = [f"the model has no input named {name!r}" for name in feed if name not in inputs]
+    problems += [f"input {name!r} is missing" for name in required if name not in feed]
+    if problems:
+        expected = ", ".join(f"{name!r} as {info.describe()}" for name, info in required.items())
+        raise InputError(", and ".join(problems), fix=f"expected {expected or 'none'}; got {list(feed)}")
+    arrays = {name: as_input(feed[name], declared.info) for name, declared in inputs.items() if name in feed}
+    sizes: dict[str, tuple[int, str]] = {}
+    for name, array in arrays.items():
+        if inputs[name].ranked:
+            _check_shape(inputs[name].info, array.shape, sizes)
+    return arrays
+
+
+def _check_shape(info: TensorInfo, shape: tuple[int, ...], sizes: dict[str, tuple[int, str]]) -> None:
+    """`sizes` gathers each named dimension's size, and the input that set it."""
+
+    def mismatch(detail: str = "") -> InputError:
+        cause = f"expected {info.describe()}, got {describe(info.dtype, shape)}"
+        return InputError(cause, where=f"input {info.name!r}", fix=detail)
+
+    if len(shape) != len(info.shape):
+        raise mismatch()
+    for extent, size in zip(info.shape, shape, strict=True):
+        if isinstance(extent, int):
+            if extent != size:
+                raise mismatch()
+        elif extent not in _PLACEHOLDERS:
+            earlier, source = sizes.setdefault(extent, (size, info.name))
+            if earlier != size:
+                raise mismatch(f"{extent} is {earlier} in input {source!r}")

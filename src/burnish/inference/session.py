@@ -1,0 +1,81 @@
+"""`InferenceSession`, which imports the reader when one is made, and the compiler only if the cache cannot serve."""
+
+import os
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import ArrayLike, NDArray
+
+from burnish.errors import OptionError
+from burnish.inference.settings import CPU_PROVIDER, Providers, RunOptions, SessionOptions, check_providers
+from burnish.options import Options
+from burnish.runtime.session import check_threads
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from burnish.inference.description import ModelMetadata, NodeArg
+
+
+class InferenceSession:
+    """Compiles an ONNX model, or finds it in the disk cache, and runs it as onnxruntime's class of this name does."""
+
+    def __init__(
+        self,
+        path_or_bytes: "str | os.PathLike[str] | bytes | ModelProto",
+        sess_options: SessionOptions | None = None,
+        providers: Providers | None = None,
+        provider_options: Sequence[Mapping[Any, Any]] | None = None,
+        *,
+        custom_ops: Mapping[str, Any] | None = None,
+    ) -> None:
+        from burnish.cache import CachedModel
+        from burnish.inference.description import describe_value, read_metadata, refine_output
+        from burnish.inference.feeds import declared_inputs, dim_names
+        from burnish.inference.variants import Variants
+
+        if not isinstance(sess_options, SessionOptions | None):
+            kind = f"{type(sess_options).__module__}.{type(sess_options).__name__}"
+            raise OptionError(f"sess_options is a {kind}", fix="pass a burnish.SessionOptions")
+        check_providers(providers)
+        self._settings = deepcopy(sess_options) or SessionOptions()
+        dims, threads = self._settings._dims, check_threads(self._settings.intra_op_num_threads or None)
+        model = CachedModel(path_or_bytes)
+        proto = model.file.proto
+        self._inputs = declared_inputs(proto, dims)
+        self._variants = Variants(model, Options(dims, threads=threads, custom_ops=custom_ops or {}), self._inputs)
+        self._metadata = read_metadata(proto)
+        self._outputs = [describe_value(value, dims) for value in proto.graph.output]
+        if compiled := self._variants.outputs:
+            names = dim_names(proto.graph.input)
+            self._outputs = [refine_output(*pair, names) for pair in zip(self._outputs, compiled, strict=True)]
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, ArrayLike],
+        run_options: RunOptions | None = None,
+    ) -> list[NDArray[Any]]:
+        """The named outputs, or for None all of them in the graph's order, as new arrays."""
+        return self._variants.run(output_names, input_feed)
+
+    def get_inputs(self) -> "list[NodeArg]":
+        """The inputs that every run must be given."""
+        return [deepcopy(declared.argument) for declared in self._inputs.values() if not declared.optional]
+
+    def get_overridable_initializers(self) -> "list[NodeArg]":
+        """The inputs that have a default in the model."""
+        return [deepcopy(declared.argument) for declared in self._inputs.values() if declared.optional]
+
+    def get_outputs(self) -> "list[NodeArg]":
+        return deepcopy(self._outputs)
+
+    def get_modelmeta(self) -> "ModelMetadata":
+        return deepcopy(self._metadata)
+
+    def get_providers(self) -> list[str]:
+        return [CPU_PROVIDER]
+
+    def get_session_options(self) -> SessionOptions:
+        return deepcopy(self._settings)

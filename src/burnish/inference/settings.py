@@ -1,0 +1,80 @@
+"""The options and providers that onnxruntime's users pass to a session."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, TypeAlias
+
+from burnish.errors import OptionError
+
+CPU_PROVIDER = "CPUExecutionProvider"
+
+Providers: TypeAlias = Sequence[str | tuple[str, dict[Any, Any]]]
+
+
+class GraphOptimizationLevel(IntEnum):
+    """Has no effect: burnish always optimises."""
+
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(IntEnum):
+    """Has no effect: kernels run one after another, each on all of the threads."""
+
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+@dataclass(slots=True, kw_only=True)
+class SessionOptions:
+    """Only `intra_op_num_threads` and the overrides of dimensions have an effect."""
+
+    intra_op_num_threads: int = 0  # 0 is one for each usable core
+    inter_op_num_threads: int = 0
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    enable_profiling: bool = False
+    use_deterministic_compute: bool = False
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    _dims: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+
+    def add_free_dimension_override_by_name(self, name: str, value: int, /) -> None:
+        """Fix a named dimension, if the model has it."""
+        self._dims[name] = value
+
+    def add_session_config_entry(self, key: str, value: str, /) -> None:
+        """Has no effect: the keys name parts of onnxruntime."""
+
+
+@dataclass(slots=True, kw_only=True)
+class RunOptions:
+    """Has no effect."""
+
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+
+
+def get_available_providers() -> list[str]:
+    return [CPU_PROVIDER]
+
+
+def check_providers(providers: Providers | None) -> None:
+    """Like onnxruntime, fall back on the CPU with a warning."""
+    if providers is None:
+        return
+    if isinstance(providers, str) or not isinstance(providers, Sequence):
+        raise OptionError(f"providers must be a list, not {providers!r}", fix=f"pass [{CPU_PROVIDER!r}]")
+    names = [entry[0] if isinstance(entry, tuple) and entry else entry for entry in providers]
+    if names and CPU_PROVIDER not in names:
+        warnings.warn(f"burnish lacks the providers {names}, and uses {CPU_PROVIDER} instead", stacklevel=3)
