@@ -1,8 +1,8 @@
 """`burnish.compile`, which imports the compiler only when it is called."""
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from burnish.model import CompiledModel
 from burnish.options import Options
@@ -19,6 +19,7 @@ def compile(
     target: str = "native",
     threads: int | None = None,
     name: str = "model",
+    custom_ops: Mapping[str, Callable[..., Any]] | None = None,
 ) -> CompiledModel:
     """Compile an ONNX model, given as a path, bytes or a ModelProto.
 
@@ -28,7 +29,10 @@ def compile(
         target: The CPU to compile for.
         threads: The count to schedule for, and the sessions' default. Default: the usable cores.
         name: The prefix of every exported C symbol.
+        custom_ops: The user's operators, by "domain.OpType", written with `burnish.expr`.
     """
     from burnish.pipeline import compile_model
 
-    return CompiledModel(compile_model(model, Options(dims or {}, shapes or {}, target, threads, name)))
+    return CompiledModel(
+        compile_model(model, Options(dims or {}, shapes or {}, target, threads, name, custom_ops or {}))
+    )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 
 from burnish.backends import native
 from burnish.errors import OptionError, suggest
+from burnish.expr import custom_definitions
 from burnish.frontend.importer import import_model
 from burnish.frontend.reader import ModelSource, read_model
 from burnish.graph.families import classify
@@ -35,7 +36,7 @@ PASSES = (*GRAPH_PASSES, "kernels", "memory")
 
 def plan(model: ModelSource, options: Options, show: Callable[[str, Graph | Program], None]) -> Program:
     """Everything that does not depend on the target. `show` is given the IR after each pass."""
-    graph = import_model(read_model(model), options)
+    graph = import_model(read_model(model), options, custom_definitions(options.custom_ops))
     for name, run in GRAPH_PASSES.items():
         graph = run(graph)
         show(name, graph)

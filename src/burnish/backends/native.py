@@ -13,7 +13,7 @@ from burnish.ir.program import Call, Kernel, Program
 from burnish.ir.verify import verify_function
 from burnish.linking.bundle import Bundle
 from burnish.linking.constants import ConstantTable
-from burnish.linking.tables import Place, Step, program_source
+from burnish.linking.tables import Place, Step, nest_steps, program_source
 from burnish.runtime.manifest import KernelInfo, Manifest
 from burnish.runtime.signature import TensorInfo
 from burnish.schedule.families import Schedule, lower
@@ -39,7 +39,8 @@ def build(program: Program, target: Target, scheduler: Scheduler, name: str, thr
         kernels[kernel] = _Scheduled(f"kernel_{number}_{kernel.stage.family}", schedule, lower(kernel, schedule))
         verify_function(kernels[kernel].lowered.function)
     functions = {scheduled.name: scheduled.lowered.function for scheduled in kernels.values()}
-    emitted = {symbol: emit_function(symbol, function, graph.symbols) for symbol, function in functions.items()}
+    symbols = graph.symbols + graph.counters
+    emitted = {symbol: emit_function(symbol, function, symbols, target) for symbol, function in functions.items()}
     sources = {
         "loops": {symbol: format_function(symbol, function) for symbol, function in functions.items()},
         "llvm": {symbol: emit_module([definition], target) for symbol, definition in emitted.items()},
@@ -47,7 +48,8 @@ def build(program: Program, target: Target, scheduler: Scheduler, name: str, thr
     code = compile_object(emit_module(list(emitted.values()), target), target.architecture, target.features)
 
     places = _Places(program)
-    steps = [places.step(call, kernels[call.kernel]) for call in program.calls]
+    calls = [(call.region, places.step(call, kernels[call.kernel])) for call in program.calls]
+    steps = nest_steps(graph, calls, places.place)
     manifest = Manifest(
         compiler=__version__,
         name=name,
@@ -96,12 +98,12 @@ class _Places:
         function, packings = scheduled.lowered.function, scheduled.lowered.packings
         arguments = dict(zip(call.kernel.parameters, call.arguments, strict=True))
         places = tuple(
-            self.place(arguments[packing.source.tensor if packing else parameter], packing)
+            self.place(arguments[packing.tensor if packing else parameter], packing)
             for parameter, packing in zip(function.parameters, map(packings.get, function.parameters), strict=True)
         )
-        return Step(scheduled.name, function.task.extent, scratch_offsets(function)[-1], places, call.faults)
+        return Step("CALL", function.task.extent, places, call.faults, scheduled.name, scratch_offsets(function)[-1])
 
-    def place(self, tensor: Tensor, packing: Packing | None) -> Place:
+    def place(self, tensor: Tensor, packing: Packing | None = None) -> Place:
         if (tensor, packing) not in self.places:
             array = self.graph.constants[tensor]
             name = self.graph.labels.get(tensor.name, tensor.name)

@@ -1,1 +1,16 @@
-"""The command line."""
+"""The command line. Results go to stdout, progress and errors to stderr."""
+
+import sys
+import warnings
+
+from burnish.cli.commands import app
+from burnish.errors import BurnishError
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+    try:
+        app(prog_name="burnish")
+    except BurnishError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -1,7 +1,7 @@
 """The LLVM instructions for each scalar operation and conversion. None of them can trap, and none uses fast-math."""
 
 from burnish.codegen.writer import Value, Writer, literal
-from burnish.ir.scalars import BOOL, INT32, INT64, DType
+from burnish.ir.scalars import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT16, INT32, INT64, DType
 
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
 _FLOAT_COMPARISONS = {"lt": "olt", "le": "ole", "eq": "oeq"}
@@ -52,6 +52,8 @@ def _on_integers(out: Writer, name: str, *operands: Value) -> Value:
             return out.binary(name, a, b)
         case "fma":
             return out.binary("add", out.binary("mul", a, operands[1]), b)
+        case "dot2":
+            return _dot2(out, a, b)
         case "lt" | "le" | "eq":
             return out.compare("icmp eq" if name == "eq" else f"icmp {sign}{name}", a, b)
         case "max" | "min" | "larger":
@@ -74,8 +76,47 @@ def _on_integers(out: Writer, name: str, *operands: Value) -> Value:
     raise AssertionError(name)
 
 
+_PMADDWD = {4: ("x86_64", "sse2.pmadd.wd"), 8: ("avx2", "avx2.pmadd.wd"), 16: ("avx512bw", "avx512.pmaddw.d.512")}
+
+
+def _dot2(out: Writer, a: Value, b: Value) -> Value:
+    feature, name = _PMADDWD.get(a.lanes, ("", ""))
+    if feature in out.features:
+        pairs = [out.value(f"bitcast {x} to <{2 * a.lanes} x i16>", INT16, 2 * a.lanes) for x in (a, b)]
+        head = out.declare(a.type, f"llvm.x86.{name}", [pair.type for pair in pairs])
+        return out.like(f"{head}({pairs[0]}, {pairs[1]})", a)
+
+    def halves(x: Value) -> list[Value]:
+        return [convert(out, convert(out, out.binary("lshr", x, literal(n, INT32)), INT16), INT32) for n in (0, 16)]
+
+    return out.binary("add", *(out.binary("mul", x, y) for x, y in zip(halves(a), halves(b), strict=True)))
+
+
+def _convert_bfloat16(out: Writer, value: Value, dtype: DType) -> Value:
+    """A bfloat16 is the upper half of a float32, rounded to the nearest even."""
+
+    def with_number(instruction: str, bits: Value, number: int) -> Value:
+        return out.binary(instruction, bits, literal(number, INT32))
+
+    if value.dtype == BFLOAT16:
+        bits = with_number("shl", out.convert("zext", value, INT32), 16)
+        return convert(out, out.convert("bitcast", bits, FLOAT32), dtype)
+    single = convert(out, value, FLOAT32)
+    bits = out.convert("bitcast", single, INT32)
+    bias = with_number("add", with_number("and", with_number("lshr", bits, 16), 1), 0x7FFF)
+    quiet = with_number("or", bits, 1 << 22)  # rounding could turn a NaN into infinity
+    rounded = out.select(out.compare("fcmp uno", single, single), quiet, out.binary("add", bits, bias))
+    return out.convert("trunc", with_number("lshr", rounded, 16), BFLOAT16)
+
+
 def convert(out: Writer, value: Value, dtype: DType) -> Value:
     source = value.dtype
+    if BFLOAT16 in (source, dtype):
+        return _convert_bfloat16(out, value, dtype)
+    if FLOAT16 in (source, dtype) and FLOAT32 not in (source, dtype):
+        return convert(out, convert(out, value, FLOAT32), dtype)
+    if source == dtype:
+        return value
     if dtype == BOOL:
         return out.compare("fcmp une" if source.kind == "f" else "icmp ne", value, literal(0, source))
     if dtype.kind == "f":

@@ -94,10 +94,7 @@ class Expressions:
             case Load(tensor, (offset,)):
                 return self._load(tensor, offset)
             case Polynomial(terms):
-                parts = (
-                    [*map(value, atoms), integer(factor)][: -1 if atoms and factor == 1 else None]
-                    for atoms, factor in terms
-                )
+                parts = ([*map(value, atoms), *([] if atoms and n == 1 else [integer(n)])] for atoms, n in terms)
                 return reduce(partial(out.binary, "add"), (reduce(partial(out.binary, "mul"), part) for part in parts))
             case Lane(lanes):
                 return literals(range(lanes), INT64)

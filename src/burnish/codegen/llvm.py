@@ -33,9 +33,9 @@ def emit_module(definitions: Sequence[Definition], target: Target) -> str:
     return "\n\n".join([*parts, f"attributes #0 = {{ nounwind {attributes} }}\n"])
 
 
-def emit_function(name: str, function: Function, symbols: Sequence[Symbol]) -> Definition:
+def emit_function(name: str, function: Function, symbols: Sequence[Symbol], target: Target) -> Definition:
     """`symbols` are in the order of the runtime's array of dimensions."""
-    out = Writer()
+    out = Writer({target.architecture, *target.features})
 
     def element(array: str, kind: str, position: int) -> str:
         return out.name(f"load {kind}, ptr {out.name(f'getelementptr {kind}, ptr {array}, i64 {position}')}{READ_ONLY}")

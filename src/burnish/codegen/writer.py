@@ -1,17 +1,19 @@
 """Writes the text of an LLVM function: typed values, instructions, blocks and calls."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-from burnish.ir.scalars import BOOL, INT32, DType
+import numpy as np
+
+from burnish.ir.scalars import BFLOAT16, BOOL, INT32, DType
 
 
 def element_type(dtype: DType) -> str:
     if dtype.kind == "f":
-        return {4: "float", 8: "double"}[dtype.itemsize]
+        return {2: "half", 4: "float", 8: "double"}[dtype.itemsize]
     return "i1" if dtype == BOOL else f"i{8 * dtype.itemsize}"
 
 
@@ -46,6 +48,8 @@ class Value:
 def literal(number: Any, dtype: DType, lanes: int = 1) -> Value:
     if dtype.kind == "f":
         text = "0x" + struct.pack(">d", float(dtype.type(number))).hex()
+    elif dtype == BFLOAT16:  # held as its bits
+        text = str(np.asarray(number).astype(dtype).view(np.uint16))
     else:
         text = str(bool(number)).lower() if dtype == BOOL else str(int(number))
     return Value(text if lanes == 1 else f"splat ({element_type(dtype)} {text})", dtype, lanes)
@@ -56,7 +60,8 @@ def literals(numbers: Sequence[int], dtype: DType = INT32) -> Value:
 
 
 class Writer:
-    def __init__(self) -> None:
+    def __init__(self, features: Collection[str]) -> None:
+        self.features = features  # of the target, with its architecture
         self.entry: list[str] = []  # runs first, whenever it is written
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}

@@ -3,7 +3,8 @@
 Folding cannot wait for a later pass: the value of one node is often the shape of the next.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count, product
 
@@ -12,7 +13,7 @@ import numpy as np
 from burnish.errors import ModelError
 from burnish.ir.evaluate import run_stages
 from burnish.ir.expr import Const, Expr, Load, Reduce, Tensor, combined, const
-from burnish.ir.graph import Check, Port, Stage
+from burnish.ir.graph import Check, Port, Region, Stage, conditions
 from burnish.ir.index import MAX_EXTENT, Index, Shape, Symbol, Var, extents, nominal, nonnegative
 from burnish.ir.index import product as size_of
 from burnish.ir.node import Node, find, rewrite, substitute
@@ -27,6 +28,8 @@ SHAPE_LIKE = 64  # elements: a tensor up to this size is followed element by ele
 class Builder:
     def __init__(self) -> None:
         self.inputs: tuple[Port, ...] = ()
+        self.region: Region | None = None  # of the stages being added
+        self.quantised: dict[Tensor, tuple[Tensor, Tensor]] = {}  # floats that are integers times a scale
         self.stages: list[Stage] = []
         self.constants: dict[Tensor, Array] = {}
         self.checks: list[Check] = []
@@ -61,8 +64,21 @@ class Builder:
             if len(values) == len(elements):
                 return self.constant(np.array(values, output.dtype).reshape(tuple(map(nominal, output.shape))))
             self._symbolic[output] = elements
-        self.stages += stages
+        self.write(stages)
         return output
+
+    def write(self, stages: Sequence[Stage]) -> None:
+        """Add stages as they are, to the current region."""
+        self.stages += (replace(stage, region=self.region) for stage in stages if 0 not in extents(stage.axes))
+
+    @contextmanager
+    def within(
+        self, count: Index = 1, counter: Symbol | None = None, condition: Tensor | None = None
+    ) -> Iterator[None]:
+        outer = self.region
+        self.region = Region(outer, count, counter, condition)
+        yield
+        self.region = outer
 
     def elements(self, tensor: Tensor) -> list[Expr] | None:
         """The elements in row-major order, if they need no data from the run."""
@@ -73,9 +89,9 @@ class Builder:
     def inputs_behind(self, tensor: Tensor) -> list[str]:
         """The model's inputs on whose contents `tensor` depends."""
         needed = {tensor}
-        for stage in reversed(self.stages):
+        for stage in [*reversed(self.stages)] * 2:  # twice, to go round loops
             if stage.output in needed:
-                needed.update(stage.inputs)
+                needed.update(stage.inputs, conditions(stage.region))
         return [port.name for port in self.inputs if port.tensor in needed]
 
     def _known_element(self, node: Node) -> Expr | None:

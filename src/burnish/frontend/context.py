@@ -8,8 +8,8 @@ from burnish.errors import ModelError, UnderspecifiedError
 from burnish.frontend.builder import Builder
 from burnish.ir import expr
 from burnish.ir.expr import Const, Expr, Fault, Tensor
-from burnish.ir.graph import Check, Origin, Stage, axes_for
-from burnish.ir.index import Index, Shape, nonnegative
+from burnish.ir.graph import Check, Origin, Stage, axes_for, enclosing
+from burnish.ir.index import MAX_EXTENT, Index, Shape, Symbol, nonnegative
 from burnish.ir.scalars import DType
 
 Element: TypeAlias = Callable[[Shape], Expr]
@@ -30,6 +30,7 @@ class Context:
     origin: Origin
     opset: int
     wanted: tuple[bool, ...]  # for each output that the node lists, whether it has a name
+    subgraph: Callable[[str, Sequence[Tensor]], list[Tensor]]  # adds the graph in an attribute, on these inputs
 
     def attribute(self, name: str, default: Any = None) -> Any:
         """The node's own value, else the default of its opset, else `default`."""
@@ -59,6 +60,61 @@ class Context:
         output = self.builder.tensor(shape, parts[0][2].dtype, str(self.origin))
         return self.builder.add(output, [Stage(output, *part, origins=(self.origin,)) for part in parts])
 
+    def blank(self, shape: Sequence[Index], dtype: DType) -> Tensor:
+        """A tensor for `write` to fill."""
+        return self.builder.tensor(shape, dtype, str(self.origin))
+
+    def write(self, output: Tensor, source: Tensor, *leading: Index) -> None:
+        """Copy `source` into the part of `output` that has these leading indices."""
+        axes, i = axes_for(source.shape)
+        self.builder.write([Stage(output, axes, (*leading, *i), source[i], origins=(self.origin,))])
+
+    def scatter(
+        self,
+        data: Tensor,
+        shape: Sequence[Index],
+        place: Callable[[Shape], Shape],
+        update: Element,
+        combine: str | None = None,
+    ) -> Tensor:
+        """A copy of `data` in which, for each `i` within `shape` in turn, the element at `place(i)` is updated."""
+        output = self.blank(data.shape, data.dtype)
+        self.write(output, data)
+        axes, i = axes_for(shape)
+        index, value = tuple(place(i)), update(i)
+        body = value if combine is None else expr.op(combine, output[index], value)
+        self.builder.write([Stage(output, axes, index, body, "scatter", (self.origin,))])
+        return output
+
+    def recur(
+        self, count: Index, initial: Sequence[Tensor], step: Callable[[Index, list[Tensor]], Sequence[Tensor]]
+    ) -> list[Tensor]:
+        """A loop at run time, in which `step(t, states)` gives the new states and then any other results.
+
+        Returns all `count + 1` values of each state, and all `count` of each other result, along a new first axis.
+        """
+        histories = [self.blank((count + 1, *state.shape), state.dtype) for state in initial]
+        for history, state in zip(histories, initial, strict=True):
+            self.write(history, state, 0)
+        t = Symbol(f"step{len(enclosing(self.builder.region))}", 0, MAX_EXTENT + 1)  # no dimension has this bound
+
+        def current(history: Tensor) -> Tensor:
+            return self.compute(history.shape[1:], lambda i: history[(t, *i)])
+
+        with self.builder.within(count, t):
+            results = step(t, list(map(current, histories)))
+            for history, state, result in zip(histories, initial, results, strict=False):
+                cause = f"a state changes from {state.dtype}{list(state.shape)} to {result.dtype}{list(result.shape)}"
+                if (result.dtype, result.rank) != (state.dtype, state.rank):
+                    self.fail(cause)
+                for before, after in zip(state.shape, result.shape, strict=True):
+                    self.same(before, after, cause)
+                self.write(history, result, t + 1)
+            for result in results[len(initial) :]:
+                histories.append(self.blank((count, *result.shape), result.dtype))
+                self.write(histories[-1], result, t)
+        return histories
+
     # Conditions
 
     def require(self, margin: Index, cause: str) -> None:
@@ -66,7 +122,7 @@ class Context:
         if nonnegative(-margin - 1):
             self.fail(cause)
         if not nonnegative(margin):
-            self.builder.checks.append(Check(margin, f"{self.origin}: {cause}"))
+            self.builder.checks.append(Check(margin, f"{self.origin}: {cause}", self.builder.region))
 
     def same(self, left: Index, right: Index, cause: str) -> Index:
         """Require two extents to be equal, and return the simpler."""

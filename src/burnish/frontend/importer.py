@@ -1,151 +1,188 @@
 """Walks an ONNX graph and has each node's operator define its outputs."""
 
-import heapq
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
-from onnx import GraphProto, NodeProto, defs
+from onnx import FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, TensorProto, defs
 
 from burnish.errors import ModelError
 from burnish.frontend.builder import Builder
 from burnish.frontend.context import Context
+from burnish.frontend.functions import has_body, instantiate, schema_body
 from burnish.frontend.inputs import input_shapes
 from burnish.frontend.ops import OPERATORS
+from burnish.frontend.ops.table import EXACT_TYPES, Definition
 from burnish.frontend.reader import ModelFile, element_type, read_array
-from burnish.frontend.schema import check_inputs, find_schema, read_attributes
-from burnish.ir.expr import Tensor
+from burnish.frontend.schema import check_inputs, find_schema, output_types, plain_value, read_attributes
+from burnish.frontend.structure import MAX_NESTING, function_key, in_order, node_name, qualified, survey, too_deep
+from burnish.ir.expr import Tensor, cast
 from burnish.ir.graph import Check, Graph, Origin, Port, Stage, axes_for
+from burnish.ir.scalars import FLOAT32, HALVES, DType
 from burnish.options import Options
 
 OLDEST_OPSET = 7
-STANDARD_DOMAINS = ("", "ai.onnx")
 
 
-def import_model(file: ModelFile, options: Options) -> Graph:
+def import_model(file: ModelFile, options: Options, custom: Mapping[str, Definition]) -> Graph:
     graph = file.proto.graph
-    _refuse_unsupported(graph.node)
-    opset = _standard_opset(file)
-    builder = Builder()
-    initializers = {tensor.name: tensor for tensor in graph.initializer}
-    declared = [value for value in graph.input if value.name not in initializers]
-    declared = [value for value in declared if value.name not in options.values]
-    resolved = input_shapes(declared, options.dims, options.shapes)
-    values: dict[str, Tensor] = {}
+    importer = _Importer(file, custom)
+    builder = importer.builder
+    survey(graph.node, importer.functions, importer.is_supported)
+    scope = _Scope(_standard_opset(file.proto.opset_import), {tensor.name: tensor for tensor in graph.initializer})
+    declared = [value for value in graph.input if value.name not in scope.names and value.name not in options.values]
+    shapes = input_shapes(declared, options.dims, options.shapes)
     for value in declared:
         where = f"input {value.name!r}"
-        if value.name in values:
+        if value.name in scope.names:
             raise ModelError("the graph lists it twice", where=where)
-        dtype = element_type(value.type.tensor_type.elem_type, where)
-        values[value.name] = builder.tensor(resolved[value.name], dtype, where)
-    inputs = tuple(Port(name, tensor) for name, tensor in values.items())
-    builder.inputs = inputs
-    values |= {name: builder.constant(array) for name, array in options.values.items()}
+        tensor = builder.tensor(shapes[value.name], element_type(value.type.tensor_type.elem_type, where), where)
+        scope.names[value.name] = tensor
+        builder.inputs += (Port(value.name, tensor),)
+    scope.names.update((name, builder.constant(array)) for name, array in options.values.items())
+    for node in graph.node:
+        if taken := [name for name in node.output if name and name in scope.names]:
+            raise ModelError(f"the tensor {taken[0]!r} is defined twice", where=f"node {node_name(node)!r}")
 
-    def value_of(name: str) -> Tensor:
-        if name not in values:
-            values[name] = builder.constant(read_array(initializers[name], file.folder))
-        return values[name]
-
-    for node in _in_order(graph, [*{**values, **initializers}]):
-        arguments = [value_of(name) if name else None for name in node.input]
-        results = _apply(builder, node, arguments, opset, file.folder)
-        values.update((name, result) for name, result in zip(node.output, results, strict=False) if name)
-    outputs = _output_ports(builder, [Port(value.name, value_of(value.name)) for value in graph.output])
-    labels = {tensor.name: name for name, tensor in values.items()}
-    return Graph(inputs, outputs, tuple(builder.stages), builder.constants, _distinct_checks(builder), labels)
-
-
-def _distinct_checks(builder: Builder) -> tuple[Check, ...]:
-    first: dict[object, Check] = {}
+    names = [value.name for value in graph.output]
+    outputs = _output_ports(builder, map(Port, names, importer.run(graph.node, names, scope)))
+    labels = {tensor.name: name for name, tensor in scope.names.items() if isinstance(tensor, Tensor)}
+    checks: dict[object, Check] = {}
     for check in builder.checks:
-        first.setdefault(check.margin, check)
-    return tuple(first.values())
+        checks.setdefault((check.margin, check.region), check)
+    return Graph(builder.inputs, outputs, tuple(builder.stages), builder.constants, tuple(checks.values()), labels)
 
 
-def _standard_opset(file: ModelFile) -> int:
-    versions = [entry.version for entry in file.proto.opset_import if entry.domain in STANDARD_DOMAINS]
-    if not versions:
+def _standard_opset(imports: Sequence[OperatorSetIdProto], default: int | None = None) -> int:
+    version = next((entry.version for entry in imports if entry.domain in ("", "ai.onnx")), default)
+    if version is None and not imports:
         raise ModelError("the model does not say which opset it uses", fix="check that the file is whole")
     newest = defs.onnx_opset_version()
-    if not OLDEST_OPSET <= versions[0] <= newest:
-        raise ModelError(
-            f"the model uses opset {versions[0]}, and opsets {OLDEST_OPSET} to {newest} are supported",
-            fix="export it with one of those",
-        )
-    return int(versions[0])
+    if version is not None and not OLDEST_OPSET <= version <= newest:
+        cause = f"the model uses opset {version}, and opsets {OLDEST_OPSET} to {newest} are supported"
+        raise ModelError(cause, fix="export it with one of those")
+    return newest if version is None else int(version)
 
 
-def _node_name(node: NodeProto) -> str:
-    """An unnamed node goes by its first output."""
-    return node.name or next(filter(None, node.output), "")
+@dataclass(frozen=True, slots=True)
+class _Scope:
+    """The tensors that a graph or a function body can name. An initializer is read when it is first used."""
+
+    opset: int
+    names: dict[str, Tensor | TensorProto | None] = field(default_factory=dict)  # None: an argument left out
+    outer: "_Scope | None" = None
+    caller: Origin | None = None  # within ONNX's own function bodies, messages name the user's node
+    depth: int = 0
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names or (self.outer is not None and name in self.outer)
 
 
-def _refuse_unsupported(nodes: Iterable[NodeProto]) -> None:
-    missing = defaultdict(list)
-    for node in nodes:
-        if node.domain not in STANDARD_DOMAINS:
-            missing[f"{node.domain}.{node.op_type}"].append(_node_name(node))
-        elif node.op_type not in OPERATORS:
-            missing[node.op_type].append(_node_name(node))
-    lines = [
-        f"\n  {kind}: {', '.join(map(repr, names[:10]))}" + (f" and {len(names) - 10} more" if len(names) > 10 else "")
-        for kind, names in sorted(missing.items())
-    ]
-    if lines:
-        raise ModelError(f"these operators are not supported; export the model without them:{''.join(lines)}")
+class _Importer:
+    def __init__(self, file: ModelFile, custom: Mapping[str, Definition]) -> None:
+        self.folder, self.custom = file.folder, custom
+        self.builder = Builder()
+        functions = {(qualified(f.domain, f.name), f.overload): f for f in file.proto.functions}
+        self.functions = {key: function for key, function in functions.items() if key[0] not in custom}
+
+    def is_supported(self, node: NodeProto) -> bool:
+        kind = qualified(node.domain, node.op_type)
+        if kind in OPERATORS or kind in self.custom:
+            return True
+        return isinstance(kind, str) and defs.has(kind) and has_body(defs.get_schema(kind))
+
+    def run(self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope) -> list[Tensor]:
+        for node in in_order(nodes, outputs, scope):
+            results = self.apply(node, [self.value(name, scope) if name else None for name in node.input], scope)
+            if any(node.output[len(results) :]):
+                cause = f"it lists {len(node.output)} outputs, of which only the first {len(results)} can be computed"
+                raise ModelError(cause, where=f"{node.op_type} node {node_name(node)!r}")
+            scope.names.update((name, result) for name, result in zip(node.output, results, strict=False) if name)
+        values = [self.value(name, scope) for name in outputs]
+        if None in values:
+            raise ModelError(f"nothing defines the tensor {outputs[values.index(None)]!r}")
+        return [value for value in values if value is not None]
+
+    def value(self, name: str, scope: _Scope) -> Tensor | None:
+        while name not in scope.names and scope.outer is not None:
+            scope = scope.outer
+        if isinstance(entry := scope.names[name], TensorProto):
+            entry = scope.names[name] = self.builder.constant(read_array(entry, self.folder))
+        return entry
+
+    def apply(self, node: NodeProto, arguments: list[Tensor | None], scope: _Scope) -> Sequence[Tensor | None]:
+        kind = qualified(node.domain, node.op_type)
+        origin = Origin(node.op_type, node_name(node), caller=scope.caller)
+        where = str(origin)
+        if scope.depth > MAX_NESTING:
+            raise too_deep(where)
+        if function := self.functions.get(function_key(node)):
+            return self.call(function, node, arguments, scope)
+        if kind in self.custom:
+            attributes = {attribute.name: plain_value(attribute, self.folder) for attribute in node.attribute}
+            halves = [tensor.dtype for tensor in arguments if tensor is not None and tensor.dtype in HALVES]
+            context = self.context(node, attributes, scope)
+            return _in_floats(context, self.custom[kind], arguments, halves[:1] * len(node.output))
+        if not self.is_supported(node):
+            raise ModelError("it is not supported", where=where)
+
+        schema = find_schema(node, scope.opset, where)
+        check_inputs(schema, arguments, where)
+        attributes = read_attributes(schema, node, self.folder, where)
+        if kind not in OPERATORS:
+            body = schema_body(schema, node, arguments, scope.opset, where)
+            return self.call(body, node, arguments, replace(scope, caller=scope.caller or origin))
+        context = self.context(node, attributes, scope)
+        if kind in EXACT_TYPES:
+            return _as_list(OPERATORS[kind](context, *arguments))
+        return _in_floats(context, OPERATORS[kind], arguments, output_types(schema, arguments, len(node.output)))
+
+    def context(self, node: NodeProto, attributes: Mapping[str, object], scope: _Scope) -> Context:
+        origin = Origin(node.op_type, node_name(node), attributes, scope.caller)
+        wanted = tuple(map(bool, node.output))
+        return Context(self.builder, origin, scope.opset, wanted, partial(self.subgraph, origin, scope))
+
+    def call(
+        self, function: FunctionProto, node: NodeProto, arguments: list[Tensor | None], scope: _Scope
+    ) -> list[Tensor | None]:
+        if len(arguments) > len(function.input):
+            raise ModelError(
+                f"it cannot take {len(arguments)} inputs", where=f"{node.op_type} node {node_name(node)!r}"
+            )
+        opset = _standard_opset(function.opset_import, scope.opset)
+        inner = _Scope(opset, dict.fromkeys(function.input), None, scope.caller, scope.depth + 1)
+        inner.names.update(zip(function.input, arguments, strict=False))
+        wanted = [formal if name else "" for formal, name in zip(function.output, node.output, strict=False)]
+        results = iter(self.run(instantiate(function, node), list(filter(None, wanted)), inner))
+        return [next(results) if name else None for name in wanted]
+
+    def subgraph(self, origin: Origin, scope: _Scope, attribute: str, inputs: Sequence[Tensor]) -> list[Tensor]:
+        graph: GraphProto = origin.attributes[attribute]
+        inner = replace(scope, names={t.name: t for t in graph.initializer}, outer=scope, depth=scope.depth + 1)
+        formals = [value.name for value in graph.input if value.name not in inner.names]
+        if len(formals) != len(inputs):
+            raise ModelError(f"its {attribute} takes {len(formals)} inputs, not {len(inputs)}", where=str(origin))
+        inner.names.update(zip(formals, inputs, strict=True))
+        return self.run(graph.node, [value.name for value in graph.output], inner)
 
 
-def _in_order(graph: GraphProto, given: Sequence[str]) -> list[NodeProto]:
-    """The nodes that the outputs need, each after its inputs, and otherwise in the file's order."""
-    nodes = list(graph.node)
-    makers = dict.fromkeys(given, -1)
-    for number, node in enumerate(nodes):
-        for name in filter(None, node.output):
-            if name in makers:
-                raise ModelError(f"the tensor {name!r} is defined twice", where=f"node {_node_name(node)!r}")
-            makers[name] = number
-
-    waiting: dict[int, int] = {}
-    users = defaultdict(list)
-    wanted = [(value.name, "the graph's outputs") for value in graph.output]
-    while wanted:
-        name, user = wanted.pop()
-        if name not in makers:
-            raise ModelError(f"nothing defines the tensor {name!r}", where=user)
-        if (number := makers[name]) >= 0 and number not in waiting:
-            node = nodes[number]
-            sources = {makers.get(source, -1) for source in node.input} - {-1}
-            waiting[number] = len(sources)
-            for source in sources:
-                users[source].append(number)
-            wanted += [(source, f"{node.op_type} node {_node_name(node)!r}") for source in node.input if source]
-
-    ready = sorted(number for number, count in waiting.items() if count == 0)
-    order = []
-    while ready:
-        order.append(nodes[number := heapq.heappop(ready)])
-        for later in users[number]:
-            waiting[later] -= 1
-            if waiting[later] == 0:
-                heapq.heappush(ready, later)
-    if stuck := sorted(number for number, count in waiting.items() if count):
-        raise ModelError("the graph has a cycle", where=f"node {_node_name(nodes[stuck[0]])!r}")
-    return order
+def _as_list(result: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
+    return [result] if isinstance(result, Tensor) else result
 
 
-def _apply(
-    builder: Builder, node: NodeProto, arguments: list[Tensor | None], opset: int, folder: Path | None
-) -> Sequence[Tensor]:
-    where = str(Origin(node.op_type, _node_name(node)))
-    schema = find_schema(node, opset, where)
-    check_inputs(schema, arguments, where)
-    origin = Origin(node.op_type, _node_name(node), read_attributes(schema, node, folder, where))
-    context = Context(builder, origin, opset, tuple(map(bool, node.output)))
-    result = OPERATORS[node.op_type](context, *arguments)
-    results = [result] if isinstance(result, Tensor) else result
-    if any(context.wanted[len(results) :]):
-        context.fail(f"it lists {len(node.output)} outputs, of which only the first {len(results)} can be computed")
+def _in_floats(
+    context: Context, definition: Definition, arguments: Sequence[Tensor | None], types: Sequence[DType | None]
+) -> list[Tensor]:
+    """Apply a definition with float32 in place of the half types, and round the results whose `types` are those."""
+
+    def converted(tensor: Tensor, dtype: DType) -> Tensor:
+        return context.compute(tensor.shape, lambda i: cast(tensor[i], dtype))
+
+    widened = (converted(x, FLOAT32) if x is not None and x.dtype in HALVES else x for x in arguments)
+    results = list(_as_list(definition(context, *widened)))
+    for place, (result, dtype) in enumerate(zip(results, types, strict=False)):
+        if dtype is not None and dtype in HALVES and result.dtype.kind == "f" and result.dtype != dtype:
+            results[place] = converted(result, dtype)
     return results
 
 
@@ -158,8 +195,7 @@ def _output_ports(builder: Builder, ports: Iterable[Port]) -> tuple[Port, ...]:
         if tensor not in unclaimed:
             tensor = builder.tensor(tensor.shape, tensor.dtype, f"output {port.name!r}")
             axes, index = axes_for(tensor.shape)
-            if tensor.size != 0:
-                builder.stages.append(Stage(tensor, axes, index, port.tensor[index]))
+            builder.write([Stage(tensor, axes, index, port.tensor[index])])
         unclaimed.discard(tensor)
         result.append(Port(port.name, tensor))
     return tuple(result)

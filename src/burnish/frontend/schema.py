@@ -10,6 +10,7 @@ from onnx import AttributeProto, NodeProto, defs, helper
 from burnish.errors import ModelError
 from burnish.frontend.reader import read_array
 from burnish.ir.expr import Tensor
+from burnish.ir.scalars import DType
 
 _ONNX_TYPE_NAMES = {"float32": "float", "float64": "double"}
 
@@ -47,11 +48,20 @@ def check_inputs(schema: defs.OpSchema, arguments: Sequence[Tensor | None], wher
             raise ModelError(f"its inputs must have one type, but are {first.dtype} and {tensor.dtype}", where=where)
 
 
+def output_types(schema: defs.OpSchema, arguments: Sequence[Tensor | None], count: int) -> list[DType | None]:
+    """For each output, the type of an input that the schema ties it to."""
+    bound = {formal.type_str: x.dtype for formal, x in zip(schema.inputs, arguments, strict=False) if x is not None}
+    formals = schema.outputs
+    return [bound.get(formals[min(position, len(formals) - 1)].type_str) for position in range(count)]
+
+
 def read_attributes(schema: defs.OpSchema, node: NodeProto, folder: Path | None, where: str) -> dict[str, Any]:
     """The node's attributes as plain values, over the schema's defaults."""
     formals: dict[str, Any] = schema.attributes
     protos = {name: formal.default_value for name, formal in formals.items() if formal.default_value.type}
     for attribute in node.attribute:
+        if attribute.ref_attr_name:
+            raise ModelError(f"its attribute {attribute.name!r} refers to a function, but it is in none", where=where)
         if attribute.name not in formals:
             raise ModelError(f"this opset gives it no attribute {attribute.name!r}", where=where)
         if attribute.type != (kind := int(formals[attribute.name].type)):
@@ -60,13 +70,17 @@ def read_attributes(schema: defs.OpSchema, node: NodeProto, folder: Path | None,
         protos[attribute.name] = attribute
     if missing := [name for name, formal in formals.items() if formal.required and name not in protos]:
         raise ModelError(f"its attribute {missing[0]!r} is missing", where=where)
-    return {name: _plain(proto, folder) for name, proto in protos.items()}
+    return {name: plain_value(proto, folder) for name, proto in protos.items()}
 
 
-def _plain(attribute: AttributeProto, folder: Path | None) -> Any:
+def plain_value(attribute: AttributeProto, folder: Path | None) -> Any:
     match attribute.type:
         case AttributeProto.TENSOR:
             return read_array(attribute.t, folder)
+        case AttributeProto.STRINGS:
+            return [text.decode(errors="replace") for text in attribute.strings]
+        case AttributeProto.UNDEFINED:
+            return None
         case AttributeProto.STRING:
             return attribute.s.decode(errors="replace")
     return helper.get_attribute_value(attribute)

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from burnish.ir.expr import Expr, Load, Op, Reduce
+from burnish.ir.expr import Cast, Expr, Load, Op, Reduce, Tensor
 from burnish.ir.graph import Graph, Stage
 from burnish.ir.index import Var
-from burnish.ir.node import Node, free_in
+from burnish.ir.node import Node, find, free_in
 
 
 def classify(graph: Graph) -> Graph:
@@ -19,15 +19,24 @@ def _classify(stage: Stage) -> Stage:
         return stage
     sliding = _sliding_axes(stage)
     match reduction:
-        case Reduce("add", axes, Op("mul", (Load() as a, Load() as b))):
+        case Reduce("add", axes, Op("mul", (a, b))) if all(isinstance(unconverted(x), Load) for x in (a, b)):
             # The second operand gives the columns, along which vectors run. A constant is packed for free.
-            pairs = sorted([(a, b), (b, a)], key=lambda pair: pair[1].tensor.role != "constant")
+            pairs = sorted([(a, b), (b, a)], key=lambda pair: not _is_constant(pair[1]))
             for rows, columns in pairs:
                 own = _own_axes(stage, columns, rows)
-                reused = _own_axes(stage, rows, columns) or columns.tensor.role == "constant"
+                reused = _own_axes(stage, rows, columns) or _is_constant(columns)
                 if own and reused and sliding.isdisjoint(own):
                     return replace(stage, body=Reduce("add", axes, Op("mul", (rows, columns))), family="contraction")
     return replace(stage, family="window" if sliding else "row")
+
+
+def unconverted(operand: Expr) -> Expr:
+    """A quantised operand is widened as it is read."""
+    return operand.operand if isinstance(operand, Cast) else operand
+
+
+def _is_constant(operand: Expr) -> bool:
+    return all(tensor.role == "constant" for tensor in find(Tensor, operand))
 
 
 def _own_axes(stage: Stage, operand: Expr, other: Expr) -> list[Var]:

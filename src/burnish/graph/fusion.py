@@ -17,7 +17,7 @@ from dataclasses import dataclass, field, replace
 from burnish.graph.axes import split_axes
 from burnish.graph.simplify import definitions
 from burnish.ir.expr import Expr, Guard, Load, Lookup, Reduce, Tensor
-from burnish.ir.graph import Graph, Stage
+from burnish.ir.graph import Graph, Stage, conditions
 from burnish.ir.index import Shape, Var, extents, is_affine, nominal, product
 from burnish.ir.node import find, substitute, walk
 
@@ -34,8 +34,8 @@ class _Group:
 
 def fuse(graph: Graph) -> Graph:
     movable = definitions(graph)
-    for port in graph.outputs:
-        movable.pop(port.tensor, None)
+    for tensor in [port.tensor for port in graph.outputs] + [c for s in graph.stages for c in conditions(s.region)]:
+        movable.pop(tensor, None)
     statistics = _row_statistics(graph.stages)
     readers: dict[Tensor, set[_Group]] = defaultdict(set)
     groups = []
@@ -73,7 +73,7 @@ def _absorb(group: _Group, producer: Stage, row_extents: Shape | None) -> bool:
     if len(loads) != 1 or len(group.members) >= MAX_STAGES or reader.body.depth + producer.body.depth > MAX_DEPTH:
         return False
     (load,) = loads
-    if load not in walk(reader.body) or find(Lookup, load):
+    if load not in walk(reader.body) or find(Lookup, load) or producer.region is not reader.region:
         return False
     reduced = any(load in walk(reduction) for reduction in reader.reductions)
     guarded = any(load in walk(node.value) for node in find(Guard, reader.body))
@@ -97,7 +97,7 @@ def _absorb(group: _Group, producer: Stage, row_extents: Shape | None) -> bool:
     elif per_row and producer.family == "row":
         legal, family, element = once, "row", _over_axes(producer, load, row)
     else:
-        legal, family = once and not guarded and not unused and not group.row, producer.family
+        legal, family = once and not guarded and not unused and not group.row and family == "map", producer.family
     if not legal:
         return False
     fused = replace(reader.substitute({load: element}), family=family)

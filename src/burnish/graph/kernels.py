@@ -21,5 +21,5 @@ def _call(stage: Stage) -> Call:
     )
     faults = find(Fault, stage.body, *stage.index)
     names = dict(zip((*arguments, *faults), (*parameters, *(Fault(str(n)) for n in range(len(faults)))), strict=True))
-    kernel = Kernel(replace(rename_axes(stage.substitute(names)), origins=()), parameters)
-    return Call(kernel, arguments, tuple(fault.message for fault in faults), stage.origins)
+    kernel = Kernel(replace(rename_axes(stage.substitute(names)), origins=(), region=None), parameters)
+    return Call(kernel, arguments, tuple(fault.message for fault in faults), stage.origins, stage.region)

@@ -11,11 +11,11 @@ from itertools import count
 import numpy as np
 
 from burnish.graph.axes import merge_axes, reindex, split_axes
-from burnish.graph.families import column_axes, contraction_operands
+from burnish.graph.families import column_axes, contraction_operands, unconverted
 from burnish.ir.expr import Expr, Load, Op, Reduce, Tensor
 from burnish.ir.graph import Family, Graph, Stage
 from burnish.ir.index import Index, Shape, Var, extents, flatten, is_affine, nominal, product
-from burnish.ir.node import Node, find, free_in, substitute
+from burnish.ir.node import Node, find, free_in, rewrite, substitute
 from burnish.ir.scalars import Array
 
 SHORTEST_ROW = 8  # elements: vectors run across shorter rows, not along them
@@ -59,6 +59,8 @@ class _Layouts:
         if stage.family == "contraction" and column_axes(stage):
             stage = self.order_contraction(self.copy_tangled_rows(stage))
             innermost: Sequence[Var] = ()  # the schedule packs the columns' operand
+        elif stage.family == "scatter":
+            innermost = stage.axes[-1:]
         else:
             stage = self.order_like_input(stage)
             innermost = (stage.inner_axes if stage.family == "row" else stage.outer_axes)[-1:]
@@ -104,8 +106,8 @@ class _Layouts:
         axes = tuple(axis for axis in stage.axes + stage.inner_axes if axis in a.free)
         copy = Tensor(f"v{next(self.numbers)}", extents(axes), a.dtype, "variable")
         store = _flat(Load(copy, axes), range(len(axes)))
-        source = self.flat_constant(a, axes[-1:]) or a
-        self.stages.append(Stage(store.tensor, axes, store.indices, source, "map", stage.origins))
+        source = rewrite(a, lambda node: self.flat_constant(node, axes[-1:]))
+        self.stages.append(Stage(store.tensor, axes, store.indices, source, "map", stage.origins, stage.region))
         (reduction,) = stage.reductions
         return stage.substitute({reduction: Reduce("add", reduction.axes, Op("mul", (store, b)))})
 
@@ -116,7 +118,7 @@ class _Layouts:
         coverage = {load: nominal(product(axis.extent for axis in every if axis in load.free)) for load in variables}
         # On a tie the later tensor wins: it is an intermediate, laid out for speed, rather than an input.
         main = max(variables, key=lambda load: (coverage[load], len(load.tensor.name), load.tensor.name), default=None)
-        offset = _offset(main) if main else 0
+        offset = 0 if main is None else _offset(main)
         inner = _by_step(stage.inner_axes, offset)
         axes = _by_step(stage.axes, offset)
         if stage.output in self.orders and not inner:
@@ -138,7 +140,8 @@ def _is_row(inner: Sequence[Var], across: Var, offset: Index) -> bool:
 
 
 def _offset(operand: Expr) -> Index:
-    return flatten(operand.indices, operand.tensor.shape) if isinstance(operand, Load) else 0
+    load = unconverted(operand)
+    return flatten(load.indices, load.tensor.shape) if isinstance(load, Load) else 0
 
 
 def _flat(load: Load, order: Sequence[int]) -> Load:

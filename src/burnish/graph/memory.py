@@ -1,8 +1,10 @@
 """Plans the arena in which a session keeps its intermediate tensors."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 from burnish.ir.expr import Tensor
+from burnish.ir.graph import Region, conditions, enclosing
 from burnish.ir.index import Index, maximum, nominal
 from burnish.ir.program import Arena, Program
 
@@ -15,31 +17,48 @@ def plan_memory(program: Program) -> Program:
 
     Sizes stay symbolic, so one plan serves every shape: each run only adds up the slots' sizes.
     """
-    ports = {port.tensor.flat for port in program.graph.inputs + program.graph.outputs}
-    last_use = {tensor: step for step, call in enumerate(program.calls) for tensor in call.arguments}
+    starting, ending = defaultdict(list), defaultdict(list)
+    for tensor, (first, last) in _lifetimes(program).items():
+        starting[first].append(tensor)
+        ending[last].append(tensor)
     slots: dict[Tensor, int] = {}
     sizes: list[Index] = []
     free: list[int] = []
-    for step, call in enumerate(program.calls):
-        own = [tensor for tensor in call.arguments if tensor.role == "variable" and tensor not in ports]
-        for tensor in own:
-            if tensor not in slots:
-                size = tensor.size * tensor.dtype.itemsize
-                if not free:
-                    free.append(len(sizes))
-                    sizes.append(size)
-                slots[tensor] = slot = _best_fit(free, sizes, size)
-                free.remove(slot)
-                sizes[slot] = maximum(sizes[slot], size)
-        free += [slots[tensor] for tensor in own if last_use[tensor] == step]
+    for step in range(len(program.calls)):
+        for tensor in starting[step]:
+            size = tensor.size * tensor.dtype.itemsize
+            if not free:
+                free.append(len(sizes))
+                sizes.append(size)
+            slots[tensor] = slot = free.pop(_best_fit(free, sizes, size))
+            sizes[slot] = maximum(sizes[slot], size)
+        free += [slots[tensor] for tensor in ending[step]]
     return replace(program, arena=Arena(tuple(sizes), slots))
 
 
-def _best_fit(free: list[int], sizes: list[Index], wanted: Index) -> int:
-    """The slot that must grow least, then the tightest, then the one freed last, which is still in the cache."""
+def _lifetimes(program: Program) -> dict[Tensor, tuple[int, int]]:
+    """The first and last call during which each intermediate must be kept."""
+    uses: dict[Tensor | Region, list[int]] = defaultdict(list)
+    for step, call in enumerate(program.calls):
+        users: list[Tensor | Region] = [*call.arguments, *enclosing(call.region)]
+        for user in users + [tensor.flat for tensor in conditions(call.region)]:
+            uses[user].append(step)
+    ports = {port.tensor.flat for port in program.graph.inputs + program.graph.outputs}
+    lifetimes = {}
+    for tensor, steps in uses.items():
+        if isinstance(tensor, Tensor) and tensor.role == "variable" and tensor not in ports:
+            # What crosses a loop's border lives through all of it.
+            spans = [uses[region] for step in (steps[0], steps[-1]) for region in enclosing(program.calls[step].region)]
+            crossed = [steps, *(span for span in spans if steps[0] < span[0] or span[-1] < steps[-1])]
+            lifetimes[tensor] = min(span[0] for span in crossed), max(span[-1] for span in crossed)
+    return lifetimes
 
-    def misfit(slot: int) -> tuple[int, int]:
-        spare = nominal(sizes[slot] - wanted, LARGE_EXTENT)
+
+def _best_fit(free: list[int], sizes: list[Index], wanted: Index) -> int:
+    """The place in `free` of the slot that must grow least, then the tightest, then the one freed last."""
+
+    def misfit(place: int) -> tuple[int, int]:
+        spare = nominal(sizes[free[place]], LARGE_EXTENT) - nominal(wanted, LARGE_EXTENT)
         return max(-spare, 0), spare
 
-    return min(reversed(free[-SLOTS_COMPARED:]), key=misfit)
+    return min(range(len(free))[::-1][:SLOTS_COMPARED], key=misfit)

@@ -1,13 +1,13 @@
 """Passes that remove stages without changing what the others compute."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
 from burnish.ir.expr import Expr, Load, Lookup, Reduce, Tensor
-from burnish.ir.graph import Graph, Stage
+from burnish.ir.graph import Graph, Stage, conditions
 from burnish.ir.index import Atom, Pair
-from burnish.ir.node import Node, find
+from burnish.ir.node import Node, contains, find
 
 MAX_VIEW_ATOMS = 12  # a view with more quotients, minima and maxima than this has not simplified, and is copied
 MAX_VIEW_DEPTH = 16
@@ -20,14 +20,18 @@ def definitions(graph: Graph) -> dict[Tensor, Stage]:
 
 
 def remove_unused(graph: Graph) -> Graph:
+    writers = defaultdict(list)
+    for stage in graph.stages:
+        writers[stage.output].append(stage)
     needed = {port.tensor for port in graph.outputs}
-    kept = []
-    for stage in reversed(graph.stages):
-        if stage.output in needed:
-            kept.append(stage)
-            needed.update(stage.inputs)
+    waiting = list(needed)
+    while waiting:
+        for stage in writers[waiting.pop()]:
+            new = {*stage.inputs, *conditions(stage.region)} - needed
+            needed |= new
+            waiting += new
     constants = {tensor: array for tensor, array in graph.constants.items() if tensor in needed}
-    return replace(graph, stages=tuple(reversed(kept)), constants=constants)
+    return replace(graph, stages=tuple(stage for stage in graph.stages if stage.output in needed), constants=constants)
 
 
 def inline_views(graph: Graph) -> Graph:
@@ -47,7 +51,7 @@ def inline_views(graph: Graph) -> Graph:
         for stage in graph.stages:
             stage = stage.rewrite(through_view)
             if stage.output in whole:
-                earlier = first.setdefault((stage.index, stage.body), stage.output)
+                earlier = first.setdefault((stage.index, stage.body, stage.region), stage.output)
                 if _is_view(stage.body):
                     views[stage.output] = stage
                 elif earlier != stage.output and stage.output not in outputs:
@@ -62,8 +66,6 @@ def _is_view(body: Expr) -> bool:
     atoms = find(Atom, body)
     if any(isinstance(atom, Lookup) for atom in atoms) or sum(isinstance(a, Pair) for a in atoms) > MAX_VIEW_ATOMS:
         return False
-    return (isinstance(body, Load) and body.depth <= MAX_VIEW_DEPTH) or (body.depth <= 3 and not _has_data(body))
-
-
-def _has_data(body: Expr) -> bool:
-    return bool(find(Load, body) or find(Reduce, body))
+    return (isinstance(body, Load) and body.depth <= MAX_VIEW_DEPTH) or (
+        body.depth <= 3 and not contains((Load, Reduce), body)
+    )

@@ -47,7 +47,8 @@ class Tensor(Node):
 
     def __getitem__(self, indices: Index | Shape) -> Expr:
         indices = indices if isinstance(indices, tuple) else (indices,)
-        assert len(indices) == self.rank, (self, indices)
+        if len(indices) != self.rank or not all(isinstance(index, int | Symbolic) for index in indices):
+            raise TypeError(f"a tensor of rank {self.rank} needs as many indices, not {indices}")
         return Load(self, indices)
 
     @property
@@ -75,6 +76,9 @@ class Expr(Node):
         from burnish.ir.printer import format_inline
 
         return format_inline(self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("an expression has no value before the run: use where, maximum or minimum, not if, max or min")
 
     def __add__(self, other: Operand) -> Expr:
         return op("add", self, other)
@@ -356,7 +360,8 @@ def op(name: str, *operands: Operand) -> Expr:
     typed = operands[1:] if name == "select" else operands
     dtype = next(operand.dtype for operand in typed if isinstance(operand, Expr))
     arguments = tuple(as_expr(operand, dtype) for operand in operands)
-    assert all(argument.dtype == dtype for argument in arguments[-len(typed) :]), (name, arguments)
+    if any(argument.dtype != dtype for argument in arguments[-len(typed) :]):
+        raise TypeError(f"{name} needs operands of one type, not {[str(argument.dtype) for argument in arguments]}")
     if name == "select" and isinstance(arguments[0], Const):
         return arguments[1] if arguments[0].value else arguments[2]
     constants = [argument.value for argument in arguments if isinstance(argument, Const)]

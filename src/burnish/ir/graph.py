@@ -9,7 +9,7 @@ from burnish.ir.index import Index, Shape, Symbol, Var
 from burnish.ir.node import find, rewrite, substitute
 from burnish.ir.scalars import Array
 
-Family: TypeAlias = Literal["map", "row", "window", "contraction"]
+Family: TypeAlias = Literal["map", "row", "window", "contraction", "scatter"]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -19,16 +19,43 @@ class Origin:
     op_type: str
     name: str
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    caller: "Origin | None" = None  # the model's node, if this one is from the body of an ONNX function
 
     def __str__(self) -> str:
+        if self.caller is not None:
+            return f"{self.op_type} within {self.caller}"
         return f"{self.op_type} node {self.name!r}"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Region:
+    """Consecutive stages that run `count` times, and only if the one element of `condition` is true.
+
+    A loop's state has a leading axis that `counter` indexes. So no element is written twice, and passes may move
+    a stage within its region as freely as anywhere else.
+    """
+
+    parent: "Region | None"
+    count: Index = 1
+    counter: Symbol | None = None
+    condition: Tensor | None = None
+
+
+def enclosing(region: Region | None) -> list[Region]:
+    """The region and those around it, outermost first."""
+    return [] if region is None else [*enclosing(region.parent), region]
+
+
+def conditions(region: Region | None) -> list[Tensor]:
+    return [each.condition for each in enclosing(region) if each.condition is not None]
 
 
 @dataclass(frozen=True, slots=True)
 class Stage:
     """For all values of `axes`: output[index] = body.
 
-    No axis has extent 1. All the reductions in the body run over the same axes.
+    No axis has extent 1. All the reductions in the body run over the same axes. A scatter goes through its points
+    in order, and may read what it has written.
     """
 
     output: Tensor
@@ -37,6 +64,7 @@ class Stage:
     body: Expr
     family: Family = "map"
     origins: tuple[Origin, ...] = field(default=(), compare=False)
+    region: Region | None = None
 
     @property
     def loads(self) -> list[Load]:
@@ -88,6 +116,7 @@ class Check:
 
     margin: Index
     message: str
+    region: Region | None = None  # it matters only if this runs
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +141,11 @@ class Graph:
     @property
     def symbols(self) -> list[Symbol]:
         return find(Symbol, *(extent for port in self.inputs for extent in port.tensor.shape))
+
+    @property
+    def counters(self) -> list[Symbol]:
+        regions = (region for stage in self.stages for region in enclosing(stage.region))
+        return list(dict.fromkeys(region.counter for region in regions if region.counter is not None))
 
     def with_stages(self, stages: Iterable[Stage]) -> Self:
         return replace(self, stages=tuple(stages))

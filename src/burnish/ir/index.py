@@ -388,6 +388,7 @@ def is_affine(value: Index) -> bool:
     return all(isinstance(var, Var) and stride(value, var) is not None for var in free_in(value))
 
 
+@lru_cache(maxsize=1 << 12)
 def nominal(value: Index, unknown: int = NOMINAL_EXTENT) -> int:
     """A typical value, for heuristics."""
     if isinstance(value, int):

@@ -83,6 +83,10 @@ def find(kind: type[T], *roots: object) -> list[T]:
     return [node for node in walk(*roots) if isinstance(node, kind)]
 
 
+def contains(kinds: type | tuple[type, ...], *roots: object) -> bool:
+    return any(isinstance(node, kinds) for node in walk(*roots))
+
+
 def rewrite(root: T, rule: Callable[[Any], Any], given: Mapping[Any, Any] | None = None) -> T:
     """Rebuild `root` from the leaves up. `rule` returns a node's replacement, or None to keep it.
 

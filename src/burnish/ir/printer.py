@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from burnish.ir.expr import Cast, Const, Expr, Guard, Inside, Load, NonZero, Op, Reduce, Tensor, Value
-from burnish.ir.graph import Graph, Origin, Stage
+from burnish.ir.graph import Graph, Origin, Region, Stage, enclosing
 from burnish.ir.index import Var
 from burnish.ir.loops import Across, Assign, Block, For, Function, If, Let, Local, Prefetch, Store
 from burnish.ir.node import walk
@@ -86,6 +86,12 @@ def _comment(origins: Iterable[Origin]) -> str:
     return f"  # {text}" if text else ""
 
 
+def _within(region: Region | None) -> str:
+    return "".join(
+        f"[{each.counter} < {each.count}] " if each.counter else f"[if {each.condition}] " for each in enclosing(region)
+    )
+
+
 def format_stage(stage: Stage) -> str:
     head = f"{stage.family} {_declare(stage.output)} for {_ranges(stage.axes) or 'one point'}:"
     lines = _assignment(f"{stage.output}[{_commas(stage.index)}]", stage.body)
@@ -97,7 +103,7 @@ def format_graph(graph: Graph) -> str:
     lines = [f"input {_declare(port.tensor)}  # {port.name!r}" for port in graph.inputs]
     lines += [f"constant {_declare(tensor)}  # {graph.labels.get(tensor.name, '')!r}" for tensor in used]
     lines += [f"check {check.margin} >= 0" for check in graph.checks]
-    lines += map(format_stage, graph.stages)
+    lines += (_within(stage.region) + format_stage(stage) for stage in graph.stages)
     lines += [f"output {_declare(port.tensor)}  # {port.name!r}" for port in graph.outputs]
     return "\n".join(lines)
 
@@ -109,7 +115,8 @@ def format_program(program: Program) -> str:
     for call in program.calls:
         output, *inputs = call.arguments
         place = f" in slot {program.arena.slots[output]}" if output in program.arena.slots else ""
-        lines.append(f"{output}{place} = kernel {numbers[call.kernel]}({_commas(inputs)}){_comment(call.origins)}")
+        text = f"{output}{place} = kernel {numbers[call.kernel]}({_commas(inputs)})"
+        lines.append(_within(call.region) + text + _comment(call.origins))
     return "\n".join(lines)
 
 

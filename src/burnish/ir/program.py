@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from burnish.ir.expr import Tensor
-from burnish.ir.graph import Graph, Origin, Stage
+from burnish.ir.graph import Graph, Origin, Region, Stage
 from burnish.ir.index import Index
 
 
@@ -22,6 +22,7 @@ class Call:
     arguments: tuple[Tensor, ...]
     faults: tuple[str, ...]  # the messages for the kernel's numbered faults
     origins: tuple[Origin, ...]
+    region: Region | None
 
 
 @dataclass(frozen=True, slots=True)

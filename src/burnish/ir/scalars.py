@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,13 +15,21 @@ BOOL: DType = np.dtype(np.bool_)
 INT16: DType = np.dtype(np.int16)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+HALVES = (FLOAT16, BFLOAT16)  # stored, selected and converted, but never computed with
 
 
 def _divide(a: Array, b: Array) -> Any:
     """Integers round towards zero, as in C."""
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _dot2(a: Array, b: Array) -> Any:
+    """The dot product of two pairs of int16, each held in an int32."""
+    return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
 
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -31,6 +40,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "rem": np.fmod,
     "pow": np.power,
     "fma": lambda a, b, c: a * b + c,  # rounded once or twice, as the target prefers
+    "dot2": _dot2,
     "max": np.maximum,
     "min": np.minimum,
     "larger": lambda a, b: np.where(a > b, a, b),  # cheaper than max, and may lose a NaN

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from burnish.errors import LibraryError
-from burnish.runtime.signature import TensorInfo
+from burnish.runtime.signature import TensorInfo, dtype_named
 
 FORMAT_VERSION = 1
 MANIFEST_SECTION = ".burnish.manifest"
@@ -57,7 +57,7 @@ class Manifest:
     @staticmethod
     def decode(content: bytes, where: str) -> "Manifest":
         def typed(entry: dict[str, Any]) -> dict[str, Any]:
-            return entry | {"dtype": np.dtype(entry["dtype"]), "shape": tuple(entry["shape"])}
+            return entry | {"dtype": dtype_named(entry["dtype"]), "shape": tuple(entry["shape"])}
 
         try:
             fields = json.loads(content)

@@ -46,6 +46,8 @@ class Session:
         self._handle: _Handle | None = handle
         self._inputs = {info.name: info for info in library.manifest.inputs}
         self._outputs = library.manifest.outputs
+        self._input_codes = [DTYPE_CODES[info.dtype.name] for info in self._inputs.values()]
+        self._output_codes = [DTYPE_CODES[info.dtype.name] for info in self._outputs]
         self._positions = {info.name: position for position, info in enumerate(self._outputs)}
         self.threads: int = library.functions["session_threads"](handle.pointer)
 
@@ -55,7 +57,7 @@ class Session:
             raise RunError("the session is closed")
         wanted = self._wanted(output_names)
         arrays = self._arrays(input_feed)
-        inputs = _tensors(arrays)
+        inputs = _tensors(arrays, self._input_codes)
         dimensions = (c_int64 * sum(len(info.shape) for info in self._outputs))()
         handle.library.call("output_shapes", inputs, len(arrays), dimensions)
         extents = iter(dimensions)
@@ -63,7 +65,8 @@ class Session:
             results = [np.empty(tuple(islice(extents, len(info.shape))), info.dtype) for info in self._outputs]
         except (MemoryError, ValueError) as error:
             raise RunError(f"cannot allocate memory for the outputs of these shapes ({error})") from error
-        handle.library.call("session_run", handle.pointer, inputs, len(arrays), _tensors(results), len(results))
+        outputs = _tensors(results, self._output_codes)
+        handle.library.call("session_run", handle.pointer, inputs, len(arrays), outputs, len(results))
         return [results[position] for position in wanted]
 
     def close(self) -> None:
@@ -92,16 +95,16 @@ class Session:
             problems += [f"input {name!r} is missing" for name in self._inputs if name not in feed]
             expected = ", ".join(f"{name!r} as {info.describe()}" for name, info in self._inputs.items())
             raise InputError(", and ".join(problems), fix=f"expected {expected or 'none'}; got {list(feed)}")
-        return [_array(feed[name], info) for name, info in self._inputs.items()]
+        return [as_input(feed[name], info) for name, info in self._inputs.items()]
 
 
-def _array(value: ArrayLike, info: TensorInfo) -> NDArray[Any]:
+def as_input(value: ArrayLike, info: TensorInfo) -> NDArray[Any]:
     """An array must have the right type already. Python's numbers and lists have none, and are converted."""
     where = f"input {info.name!r}"
     try:
         array = np.asarray(value)
         if isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic):
-            kinds = {"f": "fiub", "b": "b"}.get(info.dtype.kind, "iub")
+            kinds = {"i": "iub", "u": "iub", "b": "b"}.get(info.dtype.kind, "fiub")
             array = np.asarray(value, info.dtype) if array.dtype.kind in kinds or not array.size else array
     except (ValueError, TypeError, OverflowError) as error:
         raise InputError(
@@ -115,10 +118,10 @@ def _array(value: ArrayLike, info: TensorInfo) -> NDArray[Any]:
     return np.array(array, info.dtype, order="C")
 
 
-def _tensors(arrays: Sequence[NDArray[Any]]) -> Array[CTensor]:
+def _tensors(arrays: Sequence[NDArray[Any]], codes: Sequence[int]) -> Array[CTensor]:
     """The result keeps the shapes alive, and the caller the data."""
     tensors = (CTensor * len(arrays))()
-    for tensor, array in zip(tensors, arrays, strict=True):
-        tensor.data, tensor.dtype, tensor.rank = array.ctypes.data, DTYPE_CODES[array.dtype], array.ndim
+    for tensor, array, code in zip(tensors, arrays, codes, strict=True):
+        tensor.data, tensor.dtype, tensor.rank = array.ctypes.data, code, array.ndim
         tensor.shape = (c_int64 * array.ndim)(*array.shape)
     return tensors

@@ -1,28 +1,37 @@
 """The inputs and outputs of a compiled model."""
 
+import importlib
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 # ONNX's codes for element types, which the C ABI shares.
-DTYPES: dict[int, np.dtype[Any]] = {
-    code: np.dtype(name)
-    for code, name in {
-        1: "float32",
-        2: "uint8",
-        3: "int8",
-        4: "uint16",
-        5: "int16",
-        6: "int32",
-        7: "int64",
-        9: "bool",
-        11: "float64",
-        12: "uint32",
-        13: "uint64",
-    }.items()
+DTYPE_CODES = {
+    "float32": 1,
+    "uint8": 2,
+    "int8": 3,
+    "uint16": 4,
+    "int16": 5,
+    "int32": 6,
+    "int64": 7,
+    "bool": 9,
+    "float16": 10,
+    "float64": 11,
+    "uint32": 12,
+    "uint64": 13,
+    "bfloat16": 16,
 }
-DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        importlib.import_module("ml_dtypes")  # which teaches numpy the name
+    return np.dtype(name)
+
+
+def dtype_of_code(code: int) -> np.dtype[Any] | None:
+    return next((dtype_named(name) for name, known in DTYPE_CODES.items() if known == code), None)
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,10 +6,10 @@ tile: a constant is packed at compile time, anything else by each task.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from burnish.graph.families import contraction_operands
-from burnish.ir.expr import TRUE, Expr, Load, Lookup, Tensor, const, guard, inside, op
+from burnish.graph.families import contraction_operands, unconverted
+from burnish.ir.expr import TRUE, Expr, Lookup, Tensor, const, guard, inside, op
 from burnish.ir.graph import Stage
 from burnish.ir.index import (
     Index,
@@ -26,9 +26,10 @@ from burnish.ir.index import (
     unflatten,
 )
 from burnish.ir.loops import Local, Prefetch
-from burnish.ir.node import find, substitute, walk
+from burnish.ir.node import contains, find, substitute, walk
 from burnish.ir.program import Kernel
-from burnish.schedule.code import Code, lane_of
+from burnish.ir.scalars import INT16, INT32
+from burnish.schedule.code import Code, accumulate, lane_of
 from burnish.schedule.lowered import Lowered, Packing
 from burnish.target import CACHE_LINE_BYTES, Target
 
@@ -56,21 +57,37 @@ class _Parts:
     rows: tuple[Var, ...]
     column: Var
     depth: tuple[Var, ...]
+    multiply: str  # the operation that makes a term of `a` and `b`
 
     @staticmethod
     def of(stage: Stage) -> "_Parts":
         a, b = contraction_operands(stage)
         *outer, column = stage.axes
         batch = tuple(axis for axis in outer if axis in b.free)
-        return _Parts(a, b, batch, tuple(axis for axis in outer if axis not in batch), column, stage.inner_axes)
+        parts = _Parts(a, b, batch, tuple(axis for axis in outer if axis not in batch), column, stage.inner_axes, "mul")
+        return parts.paired() if unconverted(a).dtype == unconverted(b).dtype == INT16 and a.dtype == INT32 else parts
+
+    def paired(self) -> "_Parts":
+        """Two steps of k at once, since vector units multiply pairs of int16 and add the products."""
+        *outer, last = self.depth
+        if not isinstance(last.extent, int):
+            return self
+        pair = Var(ceil_div(last.extent, 2), last.name)
+
+        def both(operand: Expr) -> Expr:
+            low, high = (substitute(operand, {last: 2 * pair + half}) for half in (0, 1))
+            return (low & 0xFFFF) | op("shl", guard(inside(2 * pair + 1, last.extent), high, 0), 16)
+
+        return replace(self, a=both(self.a), b=both(self.b), depth=(*outer, pair), multiply="dot2")
 
     def packing(self, width: int) -> Packing | None:
         """How to pack `b` at compile time, if that is possible and does not repeat its elements."""
         count = product(extents((*self.batch, *self.depth, self.column)))
-        b = self.b
-        if not isinstance(b, Load) or b.tensor.role != "constant" or find(Symbol, b, count) or find(Lookup, b):
-            return None
-        return Packing(b, self.batch, self.depth, self.column, width) if nonnegative(b.tensor.size - count) else None
+        match find(Tensor, self.b):
+            case [Tensor(role="constant") as tensor] if not contains((Symbol, Lookup), self.b, count):
+                if nonnegative(tensor.size - count):
+                    return Packing(self.b, tensor, self.batch, self.depth, self.column, width)
+        return None
 
 
 def default_schedule(kernel: Kernel, target: Target) -> ContractionSchedule:
@@ -190,12 +207,12 @@ class _Lowering:
                 for _ in code.when(inside(rows - count, 1)):
                     points = [self.at_row(top + row) for row in range(count)]
                     sums = self.multiply(points, panel, base, share)
-                    for row, point in enumerate(points):
+                    for n, point in enumerate(points):
                         if results is None:
-                            self.finish(point, list(sums[row]), is_full=True)
+                            self.finish(point, list(sums[n]), is_full=True)
                         else:
-                            for lane, total in zip(self.lanes, sums[row], strict=True):
-                                code.store(results, row * self.width + lane, total)
+                            for lane, total in zip(self.lanes, sums[n], strict=True):
+                                code.store(results, n * self.width + lane, total)
             if results is not None:
                 for is_full in self.full_or_last_panel():
                     for row in code.loop(schedule.rows, 0, rows):
@@ -227,7 +244,7 @@ class _Lowering:
                     for point, totals in zip(points, sums, strict=True):
                         element = substitute(parts.a, point | k)
                         for vector, total in zip(vectors, totals, strict=True):
-                            code.assign(total, op("fma", element, vector, total))
+                            accumulate(code, total, "add", op(parts.multiply, element, vector))
         return sums
 
     def finish(self, point: dict[Var, Index], totals: list[Expr], *, is_full: bool) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from burnish.ir.evaluate import evaluate
-from burnish.ir.expr import Load, Tensor
+from burnish.ir.expr import Expr, Tensor
 from burnish.ir.index import Var
 from burnish.ir.loops import Function
 from burnish.ir.scalars import Array
@@ -16,14 +16,15 @@ from burnish.ir.scalars import Array
 class Packing:
     """`source` as [*batch, panel, *depth, width]: panels of columns, the last filled up with zeros."""
 
-    source: Load
+    source: Expr
+    tensor: Tensor  # the constant that it reads
     batch: tuple[Var, ...]
     depth: tuple[Var, ...]
     column: Var
     width: int
 
     def apply(self, weights: Array) -> Array:
-        view = evaluate(self.source, (*self.batch, *self.depth, self.column), {self.source.tensor: weights.reshape(-1)})
+        view = evaluate(self.source, (*self.batch, *self.depth, self.column), {self.tensor: weights.reshape(-1)})
         lead, columns = len(self.batch), view.shape[-1]
         panels = -(-columns // self.width)
         packed = np.zeros((*view.shape[:lead], panels, *view.shape[lead:-1], self.width), view.dtype)

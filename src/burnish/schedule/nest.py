@@ -33,6 +33,8 @@ def default_schedule(kernel: Kernel, target: Target) -> NestSchedule:
     stage = kernel.stage
     *_, row, column = (_NO_AXIS, _NO_AXIS, *stage.outer_axes)
     lanes = natural_lanes(stage, target, column.extent)
+    if stage.family == "scatter":  # lanes may run together only if they are sure to hit different elements
+        return NestSchedule(lanes if stride(stage.index[0], column) == 1 else 1)
     terms = nominal(product(extents(stage.inner_axes)))
     rows = vectors = 1
     if stage.inner_axes:
@@ -51,8 +53,20 @@ def lower(kernel: Kernel, schedule: NestSchedule) -> Lowered:
     *rest, row, column = (_NO_AXIS, _NO_AXIS, *stage.outer_axes)
     row_blocks = blocks(row.extent, schedule.rows * schedule.row_tiles)
     column_blocks = blocks(column.extent, schedule.lanes * schedule.vectors * schedule.column_tiles)
-    code = Code([*extents(rest), row_blocks, column_blocks])
-    *place, row_block, column_block = code.place
+    grid = [*extents(rest), row_blocks, column_blocks]
+    if stage.family == "scatter":  # one task, in order
+        code = Code([])
+        for point in code.nest([Var(extent, f"g{n}") for n, extent in enumerate(grid)]):
+            _block(code, stage, schedule, tuple(point.values()))
+    else:
+        code = Code(grid)
+        _block(code, stage, schedule, code.place)
+    return Lowered(code.function(kernel.parameters))
+
+
+def _block(code: Code, stage: Stage, schedule: NestSchedule, indices: Shape) -> None:
+    *rest, row, column = (_NO_AXIS, _NO_AXIS, *stage.outer_axes)
+    *place, row_block, column_block = indices
     fixed = dict(zip(rest, place, strict=True))
     for rows in code.tiles(row.extent, 1, schedule.rows, row_block, schedule.row_tiles):
         for variant in _interior_and_border(code, stage, fixed, row, rows):
@@ -61,7 +75,6 @@ def lower(kernel: Kernel, schedule: NestSchedule) -> Lowered:
             ):
                 points = [{**fixed, row: r, column: c} for r in rows for c in columns]
                 _tile(code, variant, points, schedule)
-    return Lowered(code.function(kernel.parameters))
 
 
 def _interior_and_border(

@@ -25,9 +25,11 @@ enum {
     BURNISH_INT32 = 6,
     BURNISH_INT64 = 7,
     BURNISH_BOOL = 9,
+    BURNISH_FLOAT16 = 10,
     BURNISH_FLOAT64 = 11,
     BURNISH_UINT32 = 12,
-    BURNISH_UINT64 = 13
+    BURNISH_UINT64 = 13,
+    BURNISH_BFLOAT16 = 16
 };
 
 /* A dense row-major array, aligned for its element type. */

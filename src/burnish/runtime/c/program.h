@@ -10,8 +10,8 @@
 typedef int32_t burnish_kernel(void *const *arguments, const int64_t *dims, int64_t begin, int64_t end, void *scratch,
                                int64_t *detail);
 
-/* Whatever depends on the inputs' shapes is in one array of values, which starts with the free dimensions.
- * This is a position in that array. */
+/* Whatever depends on the inputs' shapes is in one array of values, which starts with the free dimensions
+ * and the loops' counters. This is a position in that array. */
 typedef int32_t brt_value;
 
 typedef struct {
@@ -37,9 +37,15 @@ typedef struct {
 } brt_place;
 
 typedef struct {
+    enum {
+        BRT_CALL,   /* `kernel`, for `value` tasks, on the places from `first_place` */
+        BRT_REPEAT, /* the next `length` steps, `value` times, counting in `counter` */
+        BRT_IF,     /* the next `length` steps, if the bool at `first_place` is true */
+        BRT_CHECK   /* that `value` is not negative */
+    } kind;
+    brt_value value, counter;
+    int32_t first_place, first_fault, length;
     burnish_kernel *kernel;
-    brt_value tasks;
-    int32_t first_place, first_fault;
 } brt_step;
 
 typedef struct {

@@ -115,7 +115,7 @@ static int32_t place_arguments(burnish_session *session, const burnish_tensor *i
     int64_t end = brt_mul(session->threads, session->values[program->scratch_bytes]);
     for (int slot = 0; slot < program->slot_count; slot++) {
         session->slot_offsets[slot] = end;
-        end = brt_add(end, whole_lines(session->values[program->slot_bytes[slot]]));
+        end = brt_add(end, whole_lines(brt_max(session->values[program->slot_bytes[slot]], 0)));
     }
     int32_t status = reserve(&session->arena, end, error);
     for (int i = 0; !status && i < program->place_count; i++) {
@@ -130,20 +130,40 @@ static int32_t place_arguments(burnish_session *session, const burnish_tensor *i
     return status;
 }
 
-static int32_t run_steps(burnish_session *session, burnish_error *error) {
+static int32_t call_kernel(burnish_session *session, const brt_step *step, burnish_error *error) {
     const brt_program *program = session->program;
     const int64_t *values = session->values;
-    for (const brt_step *step = program->steps; step < program->steps + program->step_count; step++) {
-        pool_job job = {step->kernel,        session->arguments + step->first_place, values, values[step->tasks],
-                        session->arena.data, values[program->scratch_bytes]};
-        pool_fault fault = pool_run(session->pool, job);
-        if (!fault.number) continue;
-        fail(error, 0, "%s", program->faults[step->first_fault + fault.number - 1]);
-        if (fault.detail[1] >= 0)
-            append(error, ": %" PRId64 " on an axis of %" PRId64 " elements", fault.detail[0], fault.detail[1]);
-        return BURNISH_BAD_VALUE;
+    pool_job job = {step->kernel,        session->arguments + step->first_place, values, values[step->value],
+                    session->arena.data, values[program->scratch_bytes]};
+    pool_fault fault = pool_run(session->pool, job);
+    if (!fault.number) return BURNISH_OK;
+    fail(error, 0, "%s", program->faults[step->first_fault + fault.number - 1]);
+    if (fault.detail[1] >= 0)
+        append(error, ": %" PRId64 " on an axis of %" PRId64 " elements", fault.detail[0], fault.detail[1]);
+    return BURNISH_BAD_VALUE;
+}
+
+static int32_t run_steps(burnish_session *session, const brt_step *steps, int32_t count, burnish_error *error) {
+    const brt_program *program = session->program;
+    int64_t *values = session->values;
+    int32_t status = BURNISH_OK;
+    for (const brt_step *step = steps; !status && step < steps + count; step += 1 + step->length) {
+        switch (step->kind) {
+        case BRT_CALL: status = call_kernel(session, step, error); break;
+        case BRT_REPEAT:
+            for (values[step->counter] = 0; !status && values[step->counter] < values[step->value]; values[step->counter]++)
+                status = run_steps(session, step + 1, step->length, error);
+            break;
+        case BRT_IF:
+            if (*(const char *)session->arguments[step->first_place])
+                status = run_steps(session, step + 1, step->length, error);
+            break;
+        case BRT_CHECK:
+            if (values[step->value] < 0) status = unsuitable(program, values, program->faults[step->first_fault], error);
+            break;
+        }
     }
-    return BURNISH_OK;
+    return status;
 }
 
 static int32_t run_locked(burnish_session *session, const burnish_tensor *inputs, int32_t input_count,
@@ -158,7 +178,7 @@ static int32_t run_locked(burnish_session *session, const burnish_tensor *inputs
     if (status) return status;
 
     atomic_store(&session->pool->running, true);
-    status = run_steps(session, error);
+    status = run_steps(session, program->steps, program->step_count, error);
     atomic_store(&session->pool->running, false);
 
     for (int i = 0; !status && i < program->output_count; i++) {

@@ -12,7 +12,8 @@ static const struct {
     [BURNISH_FLOAT32] = {"float32", 4}, [BURNISH_UINT8] = {"uint8", 1},   [BURNISH_INT8] = {"int8", 1},
     [BURNISH_UINT16] = {"uint16", 2},   [BURNISH_INT16] = {"int16", 2},   [BURNISH_INT32] = {"int32", 4},
     [BURNISH_INT64] = {"int64", 8},     [BURNISH_BOOL] = {"bool", 1},     [BURNISH_FLOAT64] = {"float64", 8},
-    [BURNISH_UINT32] = {"uint32", 4},   [BURNISH_UINT64] = {"uint64", 8},
+    [BURNISH_UINT32] = {"uint32", 4},   [BURNISH_UINT64] = {"uint64", 8}, [BURNISH_FLOAT16] = {"float16", 2},
+    [BURNISH_BFLOAT16] = {"bfloat16", 2},
 };
 
 static int32_t mismatch(burnish_error *error, const char *side, const brt_port *port, const burnish_tensor *got) {
@@ -62,6 +63,14 @@ static int32_t bind_input(const brt_program *program, const brt_port *port, cons
     return BURNISH_OK;
 }
 
+static int32_t unsuitable(const brt_program *program, const int64_t *values, const char *cause, burnish_error *error) {
+    fail(error, 0, "the inputs' shapes do not suit the model: with");
+    for (int i = 0; i < program->dimension_count; i++)
+        append(error, " %s = %" PRId64 ",", program->dimensions[i].name, values[i]);
+    append(error, " %s", cause);
+    return BURNISH_BAD_ARGUMENT;
+}
+
 static int32_t derive_values(const brt_program *program, const burnish_tensor *inputs, int32_t count, int64_t *values,
                              burnish_error *error) {
     if (count != program->input_count || (count && !inputs))
@@ -72,14 +81,8 @@ static int32_t derive_values(const brt_program *program, const burnish_tensor *i
         if (status) return status;
     }
     program->derive(values);
-    for (const brt_check *check = program->checks; check < program->checks + program->check_count; check++) {
-        if (values[check->margin] >= 0) continue;
-        fail(error, 0, "the inputs' shapes do not suit the model: with");
-        for (int i = 0; i < program->dimension_count; i++)
-            append(error, " %s = %" PRId64 ",", program->dimensions[i].name, values[i]);
-        append(error, " %s", check->message);
-        return BURNISH_BAD_ARGUMENT;
-    }
+    for (const brt_check *check = program->checks; check < program->checks + program->check_count; check++)
+        if (values[check->margin] < 0) return unsuitable(program, values, check->message, error);
     return BURNISH_OK;
 }
 

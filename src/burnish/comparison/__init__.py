@@ -1,0 +1,1 @@
+"""Comparing a library with ONNX Runtime and OpenVINO, for results and for speed."""

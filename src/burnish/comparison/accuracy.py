@@ -1,0 +1,48 @@
+"""How far a library's results are from onnxruntime's, and made-up inputs to measure that on."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from burnish.errors import InputError, RunError
+from burnish.model import CompiledModel, manifest_of
+
+
+def relative_error(got: NDArray[Any], want: NDArray[Any]) -> float:
+    """max |difference| over max |want|. Infinite if a shape, a type, an integer, a NaN or an infinity differs."""
+    if (got.shape, got.dtype) != (want.shape, want.dtype):
+        return math.inf
+    if want.dtype.kind in "iub":
+        return 0.0 if np.array_equal(got, want) else math.inf
+    got, want = got.astype(np.float64), want.astype(np.float64)
+    finite = np.isfinite(want)
+    if not np.array_equal(got[~finite], want[~finite], equal_nan=True) or not np.isfinite(got[finite]).all():
+        return math.inf
+    return float(np.abs(got[finite] - want[finite]).max(initial=0) / (np.abs(want[finite]).max(initial=0) or 1))
+
+
+def made_up_inputs(model: CompiledModel, batch: int, lengths: Sequence[int]) -> dict[str, NDArray[Any]]:
+    """Seeded inputs: normal floats, and integers of 0 and 1, which suit indices and masks.
+
+    A free dimension that leads an input is `batch`. The others take the first of `lengths` that the model accepts.
+    """
+    bounds = manifest_of(model).dims
+    leading = {info.shape[0] for info in model.inputs if info.shape}
+    random = np.random.default_rng(0)
+    with model.session() as session:
+        for length in lengths:
+            sizes = {name: min(max(batch if name in leading else length, lo), hi) for name, (lo, hi) in bounds.items()}
+            feeds = {}
+            for info in model.inputs:
+                shape = [sizes[extent] if isinstance(extent, str) else extent for extent in info.shape]
+                values = random.random(shape) < 0.75 if info.dtype.kind in "iub" else random.standard_normal(shape)
+                feeds[info.name] = np.asarray(values, info.dtype)
+            try:
+                session.run(None, feeds)
+                return feeds
+            except (InputError, RunError) as error:
+                refusal = error
+    raise InputError(f"made-up inputs do not suit this model ({refusal})", fix="give real ones with --inputs")
