@@ -1,100 +1,95 @@
-"""Reads an ONNX model and the arrays in it."""
+"""Reads an ONNX model, in any of its encodings, and leaves it in the one form that the importer expects."""
 
-import math
 import os
+import stat
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-import numpy as np
-import onnx
-from google.protobuf.message import DecodeError
-from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
+from onnx import GraphProto, ModelProto
 
 from burnish.errors import ModelError
-from burnish.ir.scalars import Array, DType
-from burnish.runtime.signature import DTYPES
+from burnish.frontend.encodings import LARGEST_MESSAGE, decode_model
+from burnish.frontend.foreign import HEAD_BYTES, identify
+from burnish.frontend.repairs import repair, survey
+from burnish.frontend.tensors import element_type, read_array
+
+__all__ = ["ModelFile", "ModelSource", "element_type", "initializer_names", "read_array", "read_model"]
 
 
 @dataclass(frozen=True, slots=True)
 class ModelFile:
-    proto: ModelProto
+    proto: ModelProto  # its strings are valid UTF-8, and its tensors dense
     folder: Path | None  # where its external data lies
+    data_files: frozenset[str] = frozenset()  # as the model names them: they may be missing or out of bounds
 
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | ModelProto | ModelFile
+
+
+def read_model(source: ModelSource, on_content: Callable[[bytes], object] = lambda _: None) -> ModelFile:
+    """`on_content` is shown the bytes that are parsed, so that a digest is of this model even if the file changes."""
+    if isinstance(source, ModelFile):
+        return source
+    path, where = None, "the model"
+    if isinstance(source, ModelProto):
+        proto = source
+    else:
+        if isinstance(source, bytes | bytearray | memoryview):
+            content = bytes(source)
+        elif isinstance(source, str | os.PathLike):
+            path = Path(os.fsdecode(source))
+            content, where = _read_file(path), str(path)
+        else:
+            raise ModelError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
+        on_content(content)
+        proto = decode_model(content, where)
+    if not proto.graph.output:
+        raise ModelError("it has no graph with outputs", where=where, fix="check that it is a whole ONNX model")
+
+    found = survey(proto)
+    folder = path and _data_folder(path, found.data_files)
+    if found.faulty:
+        if proto is source:  # the caller's own stays as it is
+            proto = ModelProto()
+            proto.CopyFrom(source)
+        repair(proto, folder)
+    return ModelFile(proto, folder, found.data_files)
 
 
 def initializer_names(graph: GraphProto) -> set[str]:
     return {tensor.name for tensor in graph.initializer}
 
 
-def read_model(source: ModelSource) -> ModelFile:
-    if isinstance(source, ModelFile):
-        return source
-    if isinstance(source, ModelProto):
-        return ModelFile(_checked(source, "the model"), None)
-    if isinstance(source, bytes | bytearray | memoryview):
-        return ModelFile(_parse(bytes(source), "the model"), None)
-    if not isinstance(source, str | os.PathLike):
-        raise ModelError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
-    path = Path(source)
+def _read_file(path: Path) -> bytes:
+    where = str(path)
     try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise ModelError(error.strerror or str(error), where=f"cannot read {path}") from error
-    return ModelFile(_parse(content, str(path)), path.absolute().parent)
+        status = path.stat()
+        if stat.S_ISDIR(status.st_mode):
+            inside = min([*path.glob("*.onnx"), *path.glob("onnx/*.onnx")], default=None)
+            fix = f"name a model in it, such as {inside}" if inside else "name an .onnx file"
+            raise ModelError("it is a folder", where=where, fix=fix)
+        if not stat.S_ISREG(status.st_mode) and not stat.S_ISFIFO(status.st_mode):
+            raise ModelError("it is a device or a socket", where=where, fix="name an .onnx file")
+        with path.open("rb") as file:
+            if status.st_size <= LARGEST_MESSAGE:
+                return file.read()
+            cause, fix = identify(file.read(HEAD_BYTES)) or (
+                "it is over 2 GB, which is more than one ONNX file can hold",
+                "export the model with its weights as external data",
+            )
+            raise ModelError(cause, where=where, fix=fix)
+    except (OSError, ValueError) as error:  # ValueError: a NUL in the path
+        cause = getattr(error, "strerror", None) or str(error)
+        raise ModelError(cause, where=f"cannot read {path}", fix="check the path") from error
 
 
-def _parse(content: bytes, where: str) -> ModelProto:
-    if not content:
-        raise ModelError("it is empty", where=where, fix="export or download it again")
-    try:
-        return _checked(ModelProto.FromString(content), where)
-    except DecodeError as error:
-        raise ModelError("it is not an ONNX model, or is truncated", where=where, fix="check its origin") from error
+def _data_folder(path: Path, data_files: frozenset[str]) -> Path:
+    """The model's folder. If it is a link, and none of its data is beside the link, the folder that it leads to."""
+    folder, real = Path(os.path.realpath(path.parent)), Path(os.path.realpath(path)).parent
 
+    def holds_data(candidate: Path) -> bool:
+        return any(os.path.lexists(candidate / location) for location in data_files)
 
-def _checked(proto: ModelProto, where: str) -> ModelProto:
-    if not proto.graph.output:
-        raise ModelError("it has no graph with outputs", where=where, fix="check that it is a whole ONNX model")
-    return proto
-
-
-def element_type(code: int, where: str) -> DType:
-    if code not in DTYPES:
-        name = TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else code
-        raise ModelError(f"the element type {name} is not supported", where=where)
-    return DTYPES[code]
-
-
-def read_array(tensor: TensorProto, folder: Path | None) -> Array:
-    where = f"tensor {tensor.name!r}"
-    dtype = element_type(tensor.data_type, where)
-    if any(extent < 0 for extent in tensor.dims):
-        raise ModelError(f"its shape {list(tensor.dims)} has a negative dimension", where=where)
-    try:
-        if tensor.data_location == TensorProto.EXTERNAL:
-            return _read_external(tensor, dtype, folder, where)
-        return numpy_helper.to_array(tensor)
-    except (ValueError, onnx.checker.ValidationError) as error:
-        raise ModelError(f"its data does not fit its shape {list(tensor.dims)} ({error})", where=where) from error
-
-
-def _read_external(tensor: TensorProto, dtype: DType, folder: Path | None, where: str) -> Array:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location, offset = entries.get("location", ""), int(entries.get("offset", 0))
-    if folder is None:
-        raise ModelError(f"its data is in the file {location!r}", where=where, fix="give the model as a path")
-    path = folder / location
-    # In a Hugging Face cache, the model and its data are both links into the repository's folder of blobs.
-    homes = [folder.resolve(), *(up.parent.resolve() / "blobs" for up in folder.parents if up.name == "snapshots")]
-    if ".." in Path(location).parts or not any(map(path.resolve().is_relative_to, homes)):
-        raise ModelError(f"its data file {location!r} is outside the model's folder", where=where, fix="move it there")
-    count = math.prod(tensor.dims)
-    try:
-        if offset + count * dtype.itemsize > path.stat().st_size:
-            raise ModelError(f"its data file {path} is too short", where=where, fix="copy or download it again")
-        return np.fromfile(path, dtype, count, offset=offset).reshape(tensor.dims)
-    except OSError as error:
-        raise ModelError(f"cannot read its data file {path}: {error.strerror}", where=where) from error
+    return real if real != folder and not holds_data(folder) and holds_data(real) else folder
