@@ -10,7 +10,7 @@ from onnx import ModelProto, ValueInfoProto
 from burnish.errors import InputError, ModelError
 from burnish.frontend.reader import element_type, initializer_names
 from burnish.inference.description import NodeArg, describe_value
-from burnish.runtime.session import _array as as_input
+from burnish.runtime.session import as_input
 from burnish.runtime.signature import TensorInfo, describe
 
 _FIRST_IR_WITH_DEFAULTS = 4  # before it every initializer had to be listed as an input, and none could be fed

@@ -30,7 +30,7 @@ class InferenceSession:
         *,
         custom_ops: Mapping[str, Any] | None = None,
     ) -> None:
-        from burnish.cache import CachedModel
+        from burnish.cache.models import CachedModel
         from burnish.inference.description import describe_value, read_metadata, refine_output
         from burnish.inference.feeds import declared_inputs, dim_names
         from burnish.inference.variants import Variants

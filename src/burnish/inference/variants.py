@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from numpy.typing import ArrayLike, NDArray
 
-from burnish.cache import COMPILING, CachedModel
+from burnish.cache.models import COMPILING, CachedModel
 from burnish.errors import InputError, ModelError, UnderspecifiedError
 from burnish.inference.feeds import DeclaredInput, check_feed
 from burnish.options import Options
@@ -33,7 +33,8 @@ class Needs:
 
 class Variants:
     def __init__(self, model: CachedModel, options: Options, inputs: Mapping[str, DeclaredInput]) -> None:
-        self._model, self._options, self._inputs = model, options, inputs
+        self._model: CachedModel | None = model
+        self._options, self._inputs = options, inputs
         self._required = {name for name, declared in inputs.items() if not declared.optional}
         self._needs: dict[frozenset[str], Needs] = {}  # by the names that are fed
         self._sessions: OrderedDict[Hashable, Session] = OrderedDict()  # least recently used first
@@ -46,6 +47,9 @@ class Variants:
             self._needs[frozenset(self._required)] = Needs(frozenset(error.inputs), shapes=not error.inputs)
         else:
             self._general, self.outputs = compiled.session(), compiled.outputs
+            fixed = all(isinstance(extent, int) for info in compiled.inputs for extent in info.shape)
+            if fixed and self._required == inputs.keys():
+                self._model = None  # no run can need another library, so the file's copy of the weights can go
 
     def run(self, output_names: Sequence[str] | None, feed: Mapping[str, ArrayLike]) -> list[NDArray[Any]]:
         try:
@@ -95,6 +99,7 @@ class Variants:
             return session
 
     def _compile(self, arrays: Arrays, values: Arrays, shapes: Mapping[str, tuple[int, ...]]) -> Session:
+        assert self._model
         constants = {name: array.copy() for name, array in values.items()}
         options = replace(self._options_for(arrays.keys() - values.keys()), shapes=shapes, values=constants)
         return self._model.compile(options, overridden=arrays.keys() - self._required).session()

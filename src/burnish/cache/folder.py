@@ -1,0 +1,150 @@
+"""A folder of entries that many processes share.
+
+An entry appears by a rename and never changes, and a process that uses one holds it open. So readers take no lock,
+and any entry may be deleted at any time. Each ends in a checksum, since a damaged library would run regardless.
+"""
+
+import fcntl
+import os
+import re
+import shutil
+import tempfile
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
+
+from burnish.errors import OptionError
+
+FOLDER_VARIABLE = "BURNISH_CACHE_DIR"
+SIZE_VARIABLE = "BURNISH_CACHE_SIZE"
+DEFAULT_SIZE = "10G"
+MOST_ENTRIES = 4096  # every new entry lists the others
+
+_UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+_KEY = re.compile(r"[0-9a-f]{64}")
+_CHECKSUM_BYTES = 4
+_CHUNK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class CacheFolder:
+    path: Path
+    limit_bytes: int
+
+    @property
+    def _drafts(self) -> Path:
+        return self.path / "drafts"
+
+    def find(self, key: str) -> Path | None:
+        """The entry, if it is whole. That counts as a use."""
+        entry = self.path / key
+        try:
+            with entry.open("rb") as file:
+                checksum = _checksum(key, file, os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES)
+                if file.read() != checksum:
+                    return None
+        except OSError:
+            return None
+        with suppress(OSError):  # a read-only cache still serves
+            _mark_used(entry)
+        return entry
+
+    @contextmanager
+    def drafting(self, key: str) -> Iterator[Path]:
+        """Wait until no other process is making this entry, and yield a path at which to write it."""
+        for folder in (self.path, self._drafts):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # private, because entries are code that is run
+        with self._claimed(key, wait=True) as workspace:
+            workspace.mkdir(exist_ok=True)
+            # Under a fresh name, as the linker of a process that was killed may still be writing here.
+            yield Path(tempfile.mkdtemp(dir=workspace), "entry.so")
+
+    def keep(self, key: str, draft: Path) -> None:
+        """Make the draft an entry, at the cost of the least recently used. One over the whole limit is not kept."""
+        size = draft.stat().st_size
+        if size + _CHECKSUM_BYTES <= self.limit_bytes:
+            with draft.open("r+b") as file:
+                file.write(_checksum(key, file, size))
+            _mark_used(draft)
+            draft.replace(self.path / key)
+        self._evict()
+
+    def sweep(self) -> None:
+        """Remove the drafts of processes that were killed, whose locks the kernel has released."""
+        with suppress(OSError):
+            for lock in self._drafts.glob("*.lock"):
+                if _KEY.fullmatch(lock.stem):
+                    with suppress(BlockingIOError), self._claimed(lock.stem, wait=False):
+                        pass
+
+    @contextmanager
+    def _claimed(self, key: str, wait: bool) -> Iterator[Path]:
+        """Hold the key's lock, and afterwards remove both it and the workspace that it guards."""
+        lock, workspace = self._drafts / f"{key}.lock", self._drafts / key
+        while True:
+            with lock.open("ab") as file:
+                fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not _still_at(lock, file):  # its last holder removed it, and another may hold a new one
+                    continue
+                try:
+                    yield workspace
+                finally:
+                    shutil.rmtree(workspace, ignore_errors=True)
+                    if not workspace.exists():  # or else the lock stays, to lead the next sweep here
+                        lock.unlink(missing_ok=True)
+                return
+
+    def _evict(self) -> None:
+        entries = []
+        for name in filter(_KEY.fullmatch, os.listdir(self.path)):
+            with suppress(FileNotFoundError):
+                status = (self.path / name).stat()
+                entries.append((status.st_mtime_ns, status.st_size, name))
+        total = 0
+        for rank, (_, size, name) in enumerate(sorted(entries, reverse=True)):
+            total += size
+            if total > self.limit_bytes or rank >= MOST_ENTRIES:
+                (self.path / name).unlink(missing_ok=True)
+
+
+def configured_folder() -> CacheFolder | None:
+    """The cache that the environment asks for, or None if it turns the cache off."""
+    chosen = os.environ.get(FOLDER_VARIABLE, "")
+    size = os.environ.get(SIZE_VARIABLE, "").strip() or DEFAULT_SIZE
+    if not (parts := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([KMGT]?)(?:I?B)?", size.upper())):
+        raise OptionError(f"{size!r} is not a size", where=f"${SIZE_VARIABLE}", fix="give one such as 500M or 20G")
+    limit_bytes = int(float(parts[1]) * _UNITS[parts[2]])
+    if chosen == "NONE" or not limit_bytes:
+        return None
+    root = Path(os.path.expanduser(chosen)) if chosen else platformdirs.user_cache_path("burnish")
+    return CacheFolder(root.absolute() / "libraries", limit_bytes)
+
+
+def read_entry(entry: Path) -> bytes:
+    return entry.read_bytes()[:-_CHECKSUM_BYTES]
+
+
+def _checksum(key: str, file: BinaryIO, size: int) -> bytes:
+    """Of the next `size` bytes, and of the key, so that an entry is no good under another name."""
+    checksum = zlib.crc32(key.encode())
+    for start in range(0, size, _CHUNK_BYTES):
+        checksum = zlib.crc32(file.read(min(_CHUNK_BYTES, size - start)), checksum)
+    return checksum.to_bytes(_CHECKSUM_BYTES, "little")
+
+
+def _mark_used(entry: Path) -> None:
+    now = time.time_ns()  # finer than the file system's own clock, which would make ties
+    os.utime(entry, ns=(now, now))
+
+
+def _still_at(path: Path, file: BinaryIO) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(file.fileno()))
+    except FileNotFoundError:
+        return False

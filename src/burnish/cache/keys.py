@@ -1,0 +1,87 @@
+"""The name of a cache entry: a digest of everything that decides what the compiler makes."""
+
+import hashlib
+import json
+import os
+import platform
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import fields
+from functools import cache
+from importlib import metadata
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from burnish import version
+from burnish.errors import ModelError
+from burnish.frontend.external import open_data_file
+from burnish.frontend.reader import ModelFile
+from burnish.options import Options
+
+# The lines of /proc/cpuinfo that tell one kind of CPU from another, on x86-64 and then on AArch64.
+_CPU_FIELDS = {"vendor_id", "cpu family", "model", "model name", "flags", "CPU implementer", "CPU part", "Features"}
+
+
+class ModelKeys:
+    def __init__(self, file: ModelFile, content_digest: str) -> None:
+        self._file, self._content_digest = file, content_digest
+        self._data_digests: dict[tuple[int, ...], str] = {}
+
+    def key(self, options: Options, overridden: Collection[str]) -> str:
+        """Whatever comes to steer the compiler from outside `options`, such as tuning records, is another part here."""
+        parts = {
+            "model": self._content_digest,
+            "data": {location: self._data_digest(location) for location in self._file.data_files},
+            "overridden": sorted(overridden),
+            "options": {field.name: getattr(options, field.name) for field in fields(options)},
+            "cores": options.threads or len(os.sched_getaffinity(0)),
+            "machine": describe_machine(),
+            "compiler": describe_compiler(),
+            "linker": os.environ.get("CC", ""),
+        }
+        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=_plain).encode()).hexdigest()
+
+    def _data_digest(self, location: str) -> str | None:
+        """None for a file that cannot be used, which is an error only if a tensor in it is needed."""
+        try:
+            with open_data_file(location, self._file.folder, "") as file:
+                status = os.fstat(file.fileno())
+                state = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+                if state not in self._data_digests:
+                    self._data_digests[state] = hashlib.file_digest(file, "sha256").hexdigest()
+                return self._data_digests[state]
+        except ModelError:
+            return None
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, np.ndarray | np.generic):
+        return [value.dtype.name, value.shape, value.tobytes().hex()]
+    return repr(value)
+
+
+@cache
+def describe_machine() -> list[str]:
+    """Stands for the native target, which only LLVM could name."""
+    facts = {platform.machine(), " ".join(platform.libc_ver())}
+    with suppress(OSError), open("/proc/cpuinfo", errors="replace") as lines:
+        first_core = takewhile(str.strip, lines)
+        facts.update(line for line in first_core if line.partition(":")[0].strip() in _CPU_FIELDS)
+    for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
+        with suppress(OSError):
+            facts.add(f"{size.parent.name} {size.read_text()}")
+    return sorted(facts)
+
+
+@cache
+def describe_compiler() -> list[str]:
+    """The package's files count as well as its version, which stays the same while it is being worked on."""
+    package, digest = Path(version.__file__).parent, hashlib.sha256()
+    for path in sorted(package.rglob("*")):
+        if path.suffix in (".py", ".c", ".h", ".in") and path.is_file():
+            digest.update(os.fsencode(path.relative_to(package)) + hashlib.sha256(path.read_bytes()).digest())
+    return [version.__version__, digest.hexdigest(), metadata.version("llvmlite"), onnx.__version__]
