@@ -1,18 +1,31 @@
-"""ONNX's operators as tensor expressions, one file per family."""
+"""ONNX's operators as tensor expressions, one file per family. Importing a file enters its operators in the table."""
 
-from burnish.frontend.ops import activations, arithmetic, gathers, norms, products, reductions, sources, views, windows
+from burnish.frontend.ops import (  # noqa: F401
+    activations,
+    arithmetic,
+    attention,
+    control,
+    einsum,
+    gathers,
+    ngrams,
+    norms,
+    padding,
+    pools,
+    products,
+    quantised,
+    rankings,
+    recurrent,
+    reductions,
+    resize,
+    sampling,
+    scans,
+    scatters,
+    signals,
+    sources,
+    transposed,
+    views,
+    windows,
+)
 from burnish.frontend.ops.table import EXACT_TYPES, OPERATORS
 
-__all__ = [
-    "EXACT_TYPES",
-    "OPERATORS",
-    "activations",
-    "arithmetic",
-    "gathers",
-    "norms",
-    "products",
-    "reductions",
-    "sources",
-    "views",
-    "windows",
-]
+__all__ = ["EXACT_TYPES", "OPERATORS"]

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from functools import partial
 
 from burnish.frontend.context import Context
+from burnish.frontend.ops.arguments import choice
 from burnish.frontend.ops.broadcast import pointwise, require_broadcast
 from burnish.frontend.ops.table import operator
-from burnish.ir.expr import Expr, Operand, Tensor, op, select
+from burnish.ir.expr import Expr, Operand, Tensor, cast, op, select
+from burnish.ir.scalars import FLOAT64
 
 
-def _between(x: Expr, low: Operand, high: Operand) -> Expr:
+def between(x: Expr, low: Operand, high: Operand) -> Expr:
     return op("min", op("max", x, low), high)
 
 
@@ -20,24 +22,45 @@ def _gelu(x: Expr, approximate: str) -> Expr:
     return 0.5 * x * (1 + op("erf", x * math.sqrt(0.5)))
 
 
+def _softplus(x: Expr) -> Expr:
+    return op("max", x, 0) + op("log1p", op("exp", -op("abs", x)))
+
+
+def _mish(x: Expr) -> Expr:
+    """x * tanh(softplus(x)), with one exponential. Beyond 20 the factor is 1 even in float64."""
+    power = op("exp", op("min", x, 20))
+    gain = power * (power + 2)
+    return x * (gain / (gain + 2))
+
+
+def _shrink(x: Expr, bias: float, lambd: float) -> Expr:
+    real = x if x.dtype.kind == "f" else cast(x, FLOAT64)
+    return cast(select(real < -lambd, real + bias, select(real > lambd, real - bias, 0)), x.dtype)
+
+
 # Each takes the node's attributes as keywords.
-_ACTIVATIONS: dict[str, Callable[..., Expr]] = {
+ACTIVATIONS: dict[str, Callable[..., Expr]] = {
+    "Celu": lambda x, alpha: select(x < 0, alpha * (op("exp", x / alpha) - 1), x),
     "Elu": lambda x, alpha: select(x < 0, alpha * (op("exp", x) - 1), x),
     "Gelu": _gelu,
-    "HardSigmoid": lambda x, alpha, beta: _between(alpha * x + beta, 0, 1),
-    "HardSwish": lambda x: x * _between(x * (1 / 6) + 0.5, 0, 1),
+    "HardSigmoid": lambda x, alpha, beta: between(alpha * x + beta, 0, 1),
+    "HardSwish": lambda x: x * between(x * (1 / 6) + 0.5, 0, 1),
     "LeakyRelu": lambda x, alpha: select(x < 0, alpha * x, x),
+    "Mish": _mish,
     "Relu": lambda x: op("max", x, 0),
+    "Selu": lambda x, alpha, gamma: gamma * select(x < 0, alpha * (op("exp", x) - 1), x),
+    "Shrink": _shrink,
     "Sigmoid": lambda x: 1 / (1 + op("exp", -x)),
-    "Softplus": lambda x: op("max", x, 0) + op("log", 1 + op("exp", -op("abs", x))),
+    "Softplus": _softplus,
+    "Softsign": lambda x: x / (1 + op("abs", x)),
+    "ThresholdedRelu": lambda x, alpha: select(x > alpha, x, 0),
 }
 
 
-@operator(*_ACTIVATIONS)
+@operator(*ACTIVATIONS)
 def activation(node: Context, x: Tensor) -> Tensor:
-    if node.attribute("approximate") not in (None, "none", "tanh"):
-        node.fail(f"approximate must be 'none' or 'tanh', not {node.attribute('approximate')!r}")
-    return pointwise(node, partial(_ACTIVATIONS[node.origin.op_type], **node.origin.attributes), x)
+    choice(node, "approximate", ("none", "tanh"), "none")
+    return pointwise(node, partial(ACTIVATIONS[node.origin.op_type], **node.origin.attributes), x)
 
 
 @operator("PRelu")

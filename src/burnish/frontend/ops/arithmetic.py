@@ -5,38 +5,29 @@ from collections.abc import Callable
 from functools import partial, reduce
 
 from burnish.frontend.context import Context
+from burnish.frontend.ops.arguments import choice
 from burnish.frontend.ops.broadcast import pointwise
 from burnish.frontend.ops.table import operator
 from burnish.frontend.reader import element_type
-from burnish.ir.expr import Expr, Tensor, cast, const, op, select
-from burnish.ir.scalars import FLOAT64
+from burnish.ir.expr import Expr, Tensor, cast, const, index_of, op, select
+from burnish.ir.scalars import BOOL, FLOAT64
 
+# These have the scalar operation's own name.
+_NAMESAKES = (
+    *("Abs", "Neg", "Add", "Sub", "Mul", "Ceil", "Floor", "Round", "And", "Or", "Xor", "Not"),
+    *("Sqrt", "Exp", "Expm1", "Log", "Log1p"),
+    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
+)
 _ELEMENTWISE: dict[str, Callable[..., Expr]] = {
-    "Abs": partial(op, "abs"),
-    "Add": partial(op, "add"),
-    "And": partial(op, "and"),
-    "Ceil": partial(op, "ceil"),
-    "Cos": partial(op, "cos"),
+    **{name: partial(op, name.lower()) for name in _NAMESAKES},
+    **{f"Bitwise{name}": partial(op, name.lower()) for name in ("And", "Or", "Xor", "Not")},
     "Equal": partial(op, "eq"),
-    "Exp": partial(op, "exp"),
-    "Floor": partial(op, "floor"),
     "Greater": lambda a, b: a > b,
     "GreaterOrEqual": lambda a, b: a >= b,
     "IsNaN": lambda x: ~op("eq", x, x),
     "Less": partial(op, "lt"),
     "LessOrEqual": partial(op, "le"),
-    "Log": partial(op, "log"),
-    "Mul": partial(op, "mul"),
-    "Neg": partial(op, "neg"),
-    "Not": partial(op, "not"),
-    "Or": partial(op, "or"),
     "Reciprocal": lambda x: 1 / x,
-    "Round": partial(op, "round"),
-    "Sin": partial(op, "sin"),
-    "Sqrt": partial(op, "sqrt"),
-    "Sub": partial(op, "sub"),
-    "Tanh": partial(op, "tanh"),
-    "Xor": partial(op, "xor"),
 }
 
 
@@ -60,17 +51,48 @@ def divide(node: Context, a: Tensor, b: Tensor) -> Tensor:
     return pointwise(node, lambda a, b: a / node.divisor(b), a, b)
 
 
+def floored_remainder(a: Expr, b: Expr) -> Expr:
+    """It has the divisor's sign."""
+    rest = op("rem", a, b)
+    if index_of(rest) is not None:
+        return rest  # of two dimensions
+    rest = select(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
+    if a.dtype.kind != "f":
+        return rest
+    return select(op("eq", rest, 0), select(b < 0, const(-0.0, a.dtype), 0.0), rest)
+
+
 @operator("Mod")
 def modulo(node: Context, a: Tensor, b: Tensor) -> Tensor:
-    def remainder(a: Expr, b: Expr) -> Expr:
-        rest = op("rem", a, node.divisor(b))
-        if node.attribute("fmod"):
-            return rest
-        return select(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)  # the divisor's sign
+    truncates = choice(node, "fmod", (0, 1))
+    if a.dtype.kind == "f" and not truncates and node.opset < 28:
+        node.fail("before opset 28, floating-point inputs need fmod=1")
+    remainder = partial(op, "rem") if truncates else floored_remainder
+    return pointwise(node, lambda a, b: remainder(a, node.divisor(b)), a, b)
 
-    if a.dtype.kind == "f" and not node.attribute("fmod"):
-        node.fail("floating-point inputs need fmod=1")
-    return pointwise(node, remainder, a, b)
+
+@operator("BitShift")
+def bit_shift(node: Context, x: Tensor, amounts: Tensor) -> Tensor:
+    def right(x: Expr, amount: Expr) -> Expr:
+        # Complementing a negative number before and after shifts ones in.
+        return select(x < 0, ~op("shr", ~x, amount), op("shr", x, amount))
+
+    leftwards = choice(node, "direction", ("LEFT", "RIGHT")) == "LEFT"
+    return pointwise(node, partial(op, "shl") if leftwards else right, x, amounts)
+
+
+def _whole_power(base: Expr, exponent: Expr) -> Expr:
+    """Exact wherever the result fits. Beyond an exponent of 63 only 0, 1 and -1 do, and the parity decides."""
+
+    def has_bit(value: Expr, bit: int) -> Expr:
+        return ~op("eq", value & (1 << bit), 0)
+
+    steps = select((exponent < 0) | (exponent > 63), (exponent & 1) + 62, exponent)
+    result: Expr = const(1, base.dtype)
+    square = base
+    for bit in range(6):
+        result, square = select(has_bit(steps, bit), result * square, result), square * square
+    return select((exponent < 0) & ((base > 1) | (base < -1)), 0, result)
 
 
 @operator("Pow")
@@ -78,7 +100,9 @@ def power(node: Context, base: Tensor, exponent: Tensor) -> Tensor:
     known = node.builder.constants.get(exponent)
     if known is not None and known.size == 1 and known.item() in (1, 2, 3, 4):
         return pointwise(node, lambda x, _: reduce(partial(op, "mul"), [x] * int(known.item())), base, exponent)
-    wide = base.dtype if base.dtype.kind == "f" and base.dtype == exponent.dtype else FLOAT64
+    if base.dtype.kind != "f" and exponent.dtype.kind != "f":
+        return pointwise(node, _whole_power, base, exponent)
+    wide = base.dtype if base.dtype == exponent.dtype else FLOAT64
     return pointwise(node, lambda x, y: cast(op("pow", cast(x, wide), cast(y, wide)), base.dtype), base, exponent)
 
 
@@ -111,6 +135,15 @@ def convert(node: Context, x: Tensor) -> Tensor:
 @operator("CastLike", exact_types=True)
 def convert_like(node: Context, x: Tensor, like: Tensor) -> Tensor:
     return pointwise(node, lambda x: cast(x, like.dtype), x)
+
+
+@operator("BitCast", exact_types=True)
+def reinterpret(node: Context, x: Tensor) -> Tensor:
+    dtype = element_type(node.attribute("to"), str(node.origin))
+    if dtype.itemsize != x.dtype.itemsize:
+        node.fail(f"{x.dtype} and {dtype} differ in width")
+    # A bool is a byte that is 0 or 1, so it has no other bits to keep.
+    return pointwise(node, lambda x: cast(x, dtype, keep_bits=BOOL not in (x.dtype, dtype)), x)
 
 
 @operator("Where", exact_types=True)

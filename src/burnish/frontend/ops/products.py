@@ -36,11 +36,16 @@ def _scaled(x: Expr, factor: float) -> Expr:
     return x * factor if x.dtype.kind == "f" else cast(cast(x, FLOAT64) * factor, x.dtype)
 
 
+def _swapped(node: Context, x: Tensor) -> Tensor:
+    axes = list(range(x.rank))
+    return transposed(node, x, axes[:-2] + axes[-2:][::-1])
+
+
 @operator("Gemm")
 def gemm(node: Context, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
-    if a.rank != 2 or b.rank != 2:
+    if b.rank != 2 or (a.rank != 2 and node.opset < 29):
         node.fail(f"it needs two matrices, but has {list(a.shape)} and {list(b.shape)}")
-    a, b = (transposed(node, x, [1, 0]) if node.attribute(flag) else x for x, flag in ((a, "transA"), (b, "transB")))
+    a, b = (_swapped(node, x) if node.attribute(flag) else x for x, flag in ((a, "transA"), (b, "transB")))
     result, alpha, beta = matmul(node, a, b), node.attribute("alpha"), node.attribute("beta")
     if c is None or beta == 0:
         return pointwise(node, lambda y: _scaled(y, alpha), result)

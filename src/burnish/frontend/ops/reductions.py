@@ -1,14 +1,17 @@
 """Reductions over whole axes."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from burnish.frontend.context import Context
+from burnish.frontend.ops.arguments import positive
 from burnish.frontend.ops.arithmetic import in_floats
 from burnish.frontend.ops.broadcast import pointwise
 from burnish.frontend.ops.table import operator
 from burnish.frontend.ops.views import reshaped
-from burnish.ir.expr import Expr, Tensor, cast, op, value_of
+from burnish.ir.expr import Expr, Tensor, cast, op, select, value_of
 from burnish.ir.index import Shape, product
+from burnish.ir.scalars import FLOAT64
 
 
 def reduced(node: Context, operation: str, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -33,10 +36,30 @@ def _sum(
     return lambda node, x, axes: pointwise(node, after, reduced(node, "add", pointwise(node, before, x), axes))
 
 
+def _log_sum_exp(node: Context, x: Tensor, axes: Sequence[int]) -> Tensor:
+    real = x if x.dtype.kind == "f" else pointwise(node, lambda x: cast(x, FLOAT64), x)
+    # Shifting by an infinite maximum would give NaN where the answer is that infinity.
+    top = pointwise(node, lambda top: select(op("abs", top) < math.inf, top, 0), reduced(node, "larger", real, axes))
+    total = reduced(node, "add", pointwise(node, lambda x, top: op("exp", x - top), real, top), axes)
+    return pointwise(node, lambda total, top: cast(op("log", total) + top, x.dtype), total, top)
+
+
+def lp_norm(node: Context, x: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
+    """The norm that the attribute `p` names, over the elements that `total` adds up."""
+    p = positive(node, "p")
+    sums = total(pointwise(node, lambda x: x * x if p == 2 else _raised(op("abs", x), p), x))
+    return pointwise(node, lambda total: _raised(total, 1 / p), sums)
+
+
+def _raised(x: Expr, exponent: float) -> Expr:
+    return x if exponent == 1 else op("sqrt", x) if exponent == 0.5 else op("pow", x, exponent)
+
+
 _REDUCTIONS: dict[str, Callable[[Context, Tensor, Sequence[int]], Tensor]] = {
     "ReduceL1": _sum(lambda x: op("abs", x)),
     "ReduceL2": _sum(lambda x: x * x, lambda total: in_floats("sqrt", total)),
     "ReduceLogSum": _sum(after=lambda total: in_floats("log", total)),
+    "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": lambda node, x, axes: reduced(node, "max", x, axes),
     "ReduceMean": mean,
     "ReduceMin": lambda node, x, axes: reduced(node, "min", x, axes),
@@ -50,10 +73,14 @@ _REDUCTIONS: dict[str, Callable[[Context, Tensor, Sequence[int]], Tensor]] = {
 def reduction(node: Context, x: Tensor, axes: Tensor | None = None) -> Tensor:
     default = [] if node.attribute("noop_with_empty_axes") else range(x.rank)
     chosen = node.axes(node.listed(axes, "axes") or default, x.rank)
-    result = _REDUCTIONS[node.origin.op_type](node, x, chosen)
+    return without_axes(node, _REDUCTIONS[node.origin.op_type](node, x, chosen), chosen)
+
+
+def without_axes(node: Context, result: Tensor, axes: Sequence[int]) -> Tensor:
+    """Drop the reduced axes, unless the node has `keepdims`."""
     if node.attribute("keepdims"):
         return result
-    return reshaped(node, result, [extent for axis, extent in enumerate(x.shape) if axis not in chosen])
+    return reshaped(node, result, [extent for axis, extent in enumerate(result.shape) if axis not in axes])
 
 
 @operator("GlobalAveragePool")
@@ -64,3 +91,8 @@ def global_average_pool(node: Context, x: Tensor) -> Tensor:
 @operator("GlobalMaxPool")
 def global_max_pool(node: Context, x: Tensor) -> Tensor:
     return reduced(node, "max", x, range(2, x.rank))
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(node: Context, x: Tensor) -> Tensor:
+    return lp_norm(node, x, lambda powers: reduced(node, "add", powers, range(2, x.rank)))

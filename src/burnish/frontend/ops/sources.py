@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from burnish.frontend.context import Context, Piece
+from burnish.frontend.ops.arguments import one_index, one_number, require_rank, require_shape
 from burnish.frontend.ops.table import operator
-from burnish.ir.expr import Tensor, cast, const, value_of
-from burnish.ir.index import Index, ceil_div, maximum
-from burnish.ir.scalars import FLOAT32, INT64
+from burnish.frontend.reader import element_type
+from burnish.ir.expr import Expr, Tensor, cast, const, op, select, value_of
+from burnish.ir.index import Index, Shape, ceil_div, maximum
+from burnish.ir.scalars import BOOL, FLOAT32, INT64, DType
 
 
 @operator("Constant", exact_types=True)
@@ -20,7 +22,12 @@ def constant(node: Context) -> Tensor:
     return node.builder.constant(np.asarray(node.attribute(given[0]), forms[given[0]]))
 
 
+def filled(node: Context, shape: Sequence[Index], value: float, dtype: DType) -> Tensor:
+    return node.compute(shape, lambda _: const(value, dtype))
+
+
 def requested_shape(node: Context, shape: Tensor) -> list[Index]:
+    require_rank(node, shape, "shape", 0, 1)
     extents = node.indices(shape, "shape")
     for extent in extents:
         node.require(extent, f"the shape {extents} has a negative dimension")
@@ -70,3 +77,38 @@ def arithmetic_range(node: Context, start: Tensor, limit: Tensor, delta: Tensor)
         span = node.indices(limit, "limit")[0] - node.indices(start, "start")[0]
         count = ceil_div(span if step > 0 else -span, abs(step))
     return node.compute([maximum(count, 0)], lambda i: first + cast(value_of(i[0]), start.dtype) * increment)
+
+
+@operator("EyeLike", exact_types=True)
+def eye_like(node: Context, x: Tensor) -> Tensor:
+    require_rank(node, x, "input", 2, 2)
+    dtype = x.dtype if node.attribute("dtype") is None else element_type(node.attribute("dtype"), str(node.origin))
+    one, diagonal = const(1, dtype), node.attribute("k")
+    return node.compute(x.shape, lambda i: select(op("eq", value_of(i[1] - i[0]), diagonal), one, const(0, dtype)))
+
+
+@operator("OneHot", exact_types=True)
+def one_hot(node: Context, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
+    require_shape(node, values, "values", [2])
+    axis = node.axis(node.attribute("axis"), indices.rank + 1)
+    if depth.dtype.kind in "iu":
+        classes = one_index(node, depth, "depth")
+    elif np.isfinite(number := one_number(node, depth, "depth")):
+        classes = int(number)
+    else:
+        node.fail(f"its depth is {number}")
+    node.require(classes, f"its depth {classes} is negative")
+
+    def element(i: Shape) -> Expr:
+        index = cast(indices[i[:axis] + i[axis + 1 :]], INT64)
+        hot = op("eq", index, i[axis])
+        if node.opset >= 11 and indices.dtype.kind != "u":
+            hot = hot | op("eq", index, i[axis] - classes)
+        return select(hot, values[1], values[0])
+
+    return node.compute((*indices.shape[:axis], classes, *indices.shape[axis:]), element)
+
+
+@operator("OptionalHasElement", exact_types=True)
+def has_element(node: Context, x: Tensor | None = None) -> Tensor:
+    return filled(node, (), x is not None, BOOL)

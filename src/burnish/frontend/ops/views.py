@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from burnish.frontend.context import Context, Piece
+from burnish.frontend.ops.arguments import choice, divided, one_number, positive, require_rank
 from burnish.frontend.ops.broadcast import at, broadcast_shape
-from burnish.frontend.ops.sources import requested_shape
+from burnish.frontend.ops.sources import filled, requested_shape
 from burnish.frontend.ops.table import operator
 from burnish.ir.expr import Expr, Operand, Tensor, guard, inside
 from burnish.ir.index import (
@@ -17,10 +18,10 @@ from burnish.ir.index import (
     flatten,
     maximum,
     minimum,
-    nonnegative,
     product,
     unflatten,
 )
+from burnish.ir.scalars import BOOL
 
 
 def replaced(values: Shape, axis: int, *new: Index) -> Shape:
@@ -50,16 +51,17 @@ def padded(node: Context, x: Tensor, before: Sequence[Index], after: Sequence[In
     return node.compute([sum(parts) for parts in zip(x.shape, before, after, strict=True)], element)
 
 
-@operator("Identity", exact_types=True)
+@operator("Identity", "OptionalGetElement", exact_types=True)
 def identity(node: Context, x: Tensor) -> Tensor:
     return x
 
 
 @operator("Dropout", exact_types=True)
-def dropout(node: Context, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None) -> Tensor:
-    if training is not None and any(node.numbers(training, "training_mode")):
-        node.fail("it is in training mode", "export the model in evaluation mode")
-    return x
+def dropout(node: Context, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None) -> list[Tensor]:
+    trains = training is not None and one_number(node, training, "training_mode")
+    if trains and (ratio is None or one_number(node, ratio, "ratio")):
+        node.fail("in training mode it is random", "export the model in evaluation mode")
+    return [x, filled(node, x.shape, 1, BOOL if node.opset >= 10 else x.dtype)]
 
 
 @operator("Reshape", exact_types=True)
@@ -217,45 +219,36 @@ def concat(node: Context, *parts: Tensor) -> Tensor:
     return concatenated(node, parts, node.axis(node.attribute("axis"), parts[0].rank))
 
 
-def _outside(mode: str, index: Index, extent: Index) -> Index:
-    """The index that stands in for one beyond the edge."""
-    if mode == "edge" or extent == 1:
-        return clamp(index, 0, extent - 1)
-    if mode == "wrap":
-        return index % extent
-    period = maximum(2 * extent - 2, 1)
-    return minimum(index % period, period - index % period)
+def _block_channel(node: Context, channel: Index, row: Index, column: Index, channels: Index) -> Index:
+    """The channel that holds one place within a block."""
+    size = node.attribute("blocksize")
+    if choice(node, "mode", ("DCR", "CRD"), "DCR") == "DCR":
+        return flatten((row, column, channel), (size, size, channels))
+    return flatten((channel, row, column), (channels, size, size))
 
 
-@operator("Pad", exact_types=True)
-def pad(
-    node: Context, x: Tensor, pads: Tensor | None = None, fill: Tensor | None = None, axes: Tensor | None = None
-) -> Tensor:
-    amounts = node.attribute("pads") if pads is None else node.indices(pads, "pads")
-    chosen = node.axes(node.listed(axes, "axes") or range(x.rank), x.rank)
-    mode = node.attribute("mode")
-    if len(amounts) != 2 * len(chosen):
-        node.fail(f"it has {len(amounts)} pads for {len(chosen)} axes")
-    if mode not in ("constant", "edge", "reflect", "wrap"):
-        node.fail(f"there is no mode {mode!r}")
-    before, after = (
-        [half[chosen.index(axis)] if axis in chosen else 0 for axis in range(x.rank)]
-        for half in (amounts[: len(chosen)], amounts[len(chosen) :])
+@operator("DepthToSpace", exact_types=True)
+def depth_to_space(node: Context, x: Tensor) -> Tensor:
+    require_rank(node, x, "input", 4, 4)
+    size = positive(node, "blocksize")
+    channels = divided(node, x.shape[1], size * size, "channels")
+    return node.compute(
+        (x.shape[0], channels, x.shape[2] * size, x.shape[3] * size),
+        lambda i: x[i[0], _block_channel(node, i[1], i[2] % size, i[3] % size, channels), i[2] // size, i[3] // size],
     )
-    shape = [sum(parts) for parts in zip(x.shape, before, after, strict=True)]
-    for extent in shape:
-        node.require(extent, f"the pads {amounts} remove more than all of {list(x.shape)}")
-    if mode == "constant":
-        value = node.attribute("value", 0) if fill is None or fill.size == 0 else node.scalar(fill, "value")
-        return padded(node, x, before, after, value)
 
-    def source(axis: int, index: Index) -> Index:
-        if nonnegative(-before[axis]) and nonnegative(-after[axis]):
-            return index - before[axis]
-        # Negative pads crop first, and what is left is repeated.
-        cut = maximum(-before[axis], 0)
-        left = x.shape[axis] - cut - maximum(-after[axis], 0)
-        node.require(left - 1, f"mode {mode!r} cannot pad an empty axis")
-        return cut + _outside(mode, index - before[axis] - cut, left)
 
-    return node.compute(shape, lambda i: x[tuple(source(axis, index) for axis, index in enumerate(i))])
+@operator("SpaceToDepth", exact_types=True)
+def space_to_depth(node: Context, x: Tensor) -> Tensor:
+    require_rank(node, x, "input", 4, 4)
+    size, (batch, channels) = positive(node, "blocksize"), x.shape[:2]
+    height, width = divided(node, x.shape[2], size, "rows"), divided(node, x.shape[3], size, "columns")
+
+    def element(i: Shape) -> Expr:
+        if choice(node, "mode", ("DCR", "CRD"), "DCR") == "DCR":
+            row, column, channel = unflatten(i[1], (size, size, channels))
+        else:
+            channel, row, column = unflatten(i[1], (channels, size, size))
+        return x[i[0], channel, i[2] * size + row, i[3] * size + column]
+
+    return node.compute((batch, channels * size * size, height, width), element)

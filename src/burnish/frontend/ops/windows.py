@@ -1,17 +1,17 @@
-"""Convolution and pooling: reductions over a window that slides along any number of spatial axes."""
+"""Windows that slide along any number of spatial axes, and convolution."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from burnish.frontend.context import Context
+from burnish.frontend.ops.arguments import choice
 from burnish.frontend.ops.broadcast import pointwise
 from burnish.frontend.ops.norms import per_channel
 from burnish.frontend.ops.products import times
 from burnish.frontend.ops.table import operator
 from burnish.frontend.ops.views import padded, reshaped
-from burnish.ir.expr import Expr, Tensor, const
-from burnish.ir.index import Index, Shape, ceil_div, maximum, minimum, product
-from burnish.ir.scalars import lowest
+from burnish.ir.expr import Expr, Tensor
+from burnish.ir.index import Index, Shape, ceil_div, maximum, minimum
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,24 +40,35 @@ class Window:
         return node.reduce(operation, shape, self.kernel, lambda i, tap: x[i[:2] + self.source(i[2:], tap)])
 
 
-def _window(node: Context, x: Tensor, kernel: Shape) -> Window:
+def per_axis(node: Context, name: str, least: int, count: int) -> list[int]:
+    """An attribute with an entry for each spatial axis, or each end of one. By default they are `least`."""
+    values: list[int] = node.attribute(name) or [least] * count
+    if len(values) != count or min(values) < least:
+        node.fail(f"its {name} must be {count} numbers of at least {least}, not {values}")
+    return values
+
+
+def spacing(node: Context, shape: Shape, kernel: Shape) -> tuple[list[int], list[int], list[int]]:
+    """The strides, dilations and pads of a kernel on an input of `shape`."""
     rank = len(kernel)
-    if rank == 0 or x.rank != rank + 2:
-        node.fail(f"the kernel shape {list(kernel)} does not fit an input of shape {list(x.shape)}")
+    if rank == 0 or len(shape) != rank + 2:
+        node.fail(f"the kernel shape {list(kernel)} does not fit an input of shape {list(shape)}")
+    if tuple(node.attribute("kernel_shape") or kernel) != kernel:
+        node.fail(f"its kernel_shape differs from that of its weights, {list(kernel)}")
+    for extent in kernel:
+        node.require(extent - 1, f"the kernel shape {list(kernel)} is empty")
+    return per_axis(node, "strides", 1, rank), per_axis(node, "dilations", 1, rank), per_axis(node, "pads", 0, 2 * rank)
 
-    def per_axis(name: str, least: int, count: int = rank) -> list[int]:
-        values: list[int] = node.attribute(name) or [least] * count
-        if len(values) != count or min(values) < least:
-            node.fail(f"its {name} must be {count} numbers of at least {least}, not {values}")
-        return values
 
-    strides, dilations, pads = per_axis("strides", 1), per_axis("dilations", 1), per_axis("pads", 0, 2 * rank)
-    mode = node.attribute("auto_pad") or "NOTSET"
-    if mode not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        node.fail(f"there is no auto_pad {mode!r}")
+def padding_mode(node: Context) -> str:
+    return str(choice(node, "auto_pad", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""), "") or "NOTSET")
+
+
+def sliding_window(node: Context, shape: Shape, kernel: Shape) -> Window:
+    strides, dilations, pads = spacing(node, shape, kernel)
+    rank, mode = len(kernel), padding_mode(node)
     columns = []
-    for axis, (extent, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
-        node.require(kernel[axis] - 1, f"the kernel shape {list(kernel)} is empty")
+    for axis, (extent, stride) in enumerate(zip(shape[2:], strides, strict=True)):
         span = (kernel[axis] - 1) * dilations[axis] + 1
         before: Index = pads[axis] if mode == "NOTSET" else 0
         after: Index = pads[rank + axis] if mode == "NOTSET" else 0
@@ -72,22 +83,23 @@ def _window(node: Context, x: Tensor, kernel: Shape) -> Window:
             # A window that would start in the end padding is dropped.
             positions = minimum(ceil_div(room, stride) + 1, ceil_div(extent + before, stride))
             overhang = maximum((positions - 1) * stride - room, 0)
-        node.require(positions - 1, f"the kernel size {list(kernel)} is larger than the padded input {list(x.shape)}")
+        node.require(positions - 1, f"the kernel size {list(kernel)} is larger than the padded input {list(shape)}")
         columns.append((before, after, overhang, positions))
     return Window(kernel, strides, dilations, *zip(*columns, strict=True))
 
 
-@operator("Conv")
-def conv(node: Context, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
-    window = _window(node, x, weights.shape[2:])
-    groups, (filters, depth) = node.attribute("group"), weights.shape[:2]
+def require_groups(node: Context, x: Tensor, weights: Tensor) -> int:
+    groups: int = node.attribute("group")
     cause = f"weights of shape {list(weights.shape)} in {groups} groups do not fit an input of shape {list(x.shape)}"
     if groups < 1:
         node.fail(cause)
-    node.same(depth * groups, x.shape[1], cause)
-    node.same(filters % groups, 0, cause)
-    if tuple(node.attribute("kernel_shape") or window.kernel) != window.kernel:
-        node.fail(f"its kernel_shape differs from that of its weights, {list(window.kernel)}")
+    node.same(weights.shape[1] * groups, x.shape[1], cause)
+    node.same(weights.shape[0] % groups, 0, cause)
+    return groups
+
+
+def convolved(node: Context, x: Tensor, weights: Tensor, window: Window) -> Tensor:
+    groups, (filters, depth) = require_groups(node, x, weights), weights.shape[:2]
     source = window.pad(node, x, 0)
 
     def term(i: Shape, r: Shape) -> Expr:
@@ -96,27 +108,13 @@ def conv(node: Context, x: Tensor, weights: Tensor, bias: Tensor | None = None) 
         return times(pixel, weights[(group * (filters // groups) + member, channel, *tap)])
 
     grouped = node.reduce("add", (x.shape[0], groups, filters // groups, *window.positions), weights.shape[1:], term)
-    result = reshaped(node, grouped, (x.shape[0], filters, *window.positions))
-    if bias is None:
-        return result
-    return pointwise(node, lambda y, bias: y + bias, result, per_channel(node, bias, result, "bias"))
+    return reshaped(node, grouped, (x.shape[0], filters, *window.positions))
 
 
-@operator("MaxPool")
-def max_pool(node: Context, x: Tensor) -> Tensor:
-    window = _window(node, x, tuple(node.attribute("kernel_shape")))
-    return window.pool(node, "max", window.pad(node, x, lowest(x.dtype)))
+def biased(node: Context, x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else pointwise(node, lambda y, bias: y + bias, x, per_channel(node, bias, x, "bias"))
 
 
-@operator("AveragePool")
-def average_pool(node: Context, x: Tensor) -> Tensor:
-    window = _window(node, x, tuple(node.attribute("kernel_shape")))
-    total = window.pool(node, "add", window.pad(node, x, 0))
-    margin = 1 if node.attribute("count_include_pad") else 0
-    if all(amount == 0 for amount in window.overhang + (() if margin else window.before + window.after)):
-        return pointwise(node, lambda total: total / product(window.kernel), total)
-    # The divisor is the same sum over ones.
-    ones = node.compute((1, 1, *x.shape[2:]), lambda _: const(1, x.dtype))
-    ones = padded(node, ones, (0, 0, *window.before), (0, 0, *window.after), margin)
-    ones = padded(node, ones, (0,) * x.rank, (0, 0, *window.overhang), 0)
-    return pointwise(node, lambda total, count: total / count, total, window.pool(node, "add", ones))
+@operator("Conv")
+def conv(node: Context, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
+    return biased(node, convolved(node, x, weights, sliding_window(node, x.shape, weights.shape[2:])), bias)
