@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
@@ -127,7 +128,9 @@ def write_outputs(path: Path, names: Sequence[str], arrays: Sequence[NDArray[Any
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for key, array in zip(_distinct_keys(names), arrays, strict=True):
             with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-                npy.write_array(member, array, allow_pickle=False)
+                # The format has no bfloat16, and would store it as opaque bytes.
+                stored = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+                npy.write_array(member, stored, allow_pickle=False)
 
 
 def _distinct_keys(names: Sequence[str]) -> list[str]:

@@ -1,0 +1,242 @@
+"""The disk cache behind InferenceSession."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from models import assert_same, normal, parse
+
+import burnish
+from burnish import pipeline
+from burnish.cache import folder as cache_folder
+from burnish.cache import keys
+from burnish.cache.folder import CacheFolder, configured_folder
+from burnish.frontend.reader import read_model
+from burnish.options import Options
+
+X = normal(2, 8)
+A, B, C, D = (letter * 64 for letter in "abcd")
+
+
+@pytest.fixture(autouse=True)
+def libraries(tmp_path, monkeypatch):
+    monkeypatch.setenv("BURNISH_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("BURNISH_CACHE_SIZE", raising=False)
+    return tmp_path / "cache" / "libraries"
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    calls, compile_model = [], pipeline.compile_model
+    monkeypatch.setattr(pipeline, "compile_model", lambda *given: calls.append(given) or compile_model(*given))
+    return calls
+
+
+def adder(seed=0):
+    return parse("g (float[N, 8] x) => (float[N, 8] y) { y = Add(x, w) }", w=normal(8, seed=seed))
+
+
+def use(source=None, seed=0):
+    session = burnish.InferenceSession(source or adder(seed).SerializeToString())
+    assert_same(session.run(None, {"x": X}), [X + normal(8, seed=seed)])
+    return session
+
+
+def files(folder):
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def python(program, *arguments):
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def put(folder, key, size=96):
+    with folder.drafting(key) as draft:
+        draft.write_bytes(bytes(size))
+        folder.keep(key, draft)
+
+
+def test_the_same_content_compiles_once(tmp_path, libraries, compilations):
+    onnx.save(adder(), path := tmp_path / "model.onnx")
+    for source in (path, path.read_bytes(), shutil.copy(path, tmp_path / "copy.onnx"), adder()):
+        use(source)
+    assert len(compilations) == len(files(libraries)) == 1
+    assert libraries.stat().st_mode & 0o077 == 0
+    onnx.save(adder(seed=1), path)
+    use(path, seed=1)
+
+
+def test_external_data_is_part_of_the_content(tmp_path, compilations):
+    onnx.save(adder(), path := tmp_path / "model.onnx", save_as_external_data=True, location="w", size_threshold=0)
+    for seed in (0, 1, 0):
+        (tmp_path / "w").write_bytes(normal(8, seed=seed).tobytes())
+        os.utime(tmp_path / "w", (0, 0))
+        use(path, seed)
+    assert len(compilations) == 2
+
+
+def test_data_that_changes_under_the_compiler_is_not_cached(tmp_path, libraries, monkeypatch):
+    onnx.save(adder(), path := tmp_path / "model.onnx", save_as_external_data=True, location="w", size_threshold=0)
+    compile_model = pipeline.compile_model
+
+    def interfering(*given):
+        (tmp_path / "w").write_bytes(normal(8, seed=1).tobytes() + b"longer")
+        return compile_model(*given)
+
+    monkeypatch.setattr(pipeline, "compile_model", interfering)
+    use(path, seed=1)
+    assert not files(libraries)
+
+
+def test_everything_that_steers_the_compiler_is_in_the_key(monkeypatch):
+    model = keys.ModelKeys(read_model(adder()), "digest")
+    values = [np.array([1, 2]), np.array([2, 1]), np.array([[1, 2]]), np.array([1, 2], np.uint64)]
+    choices = [Options(), Options(threads=7), Options(dims={"N": 1}), Options(dims={"N": 2}), Options(target="x86-64")]
+    choices += [Options(shapes={"x": (1, 8)}), *(Options(values={"s": value}) for value in values)]
+    found = [model.key(options, ()) for options in choices] + [model.key(Options(), ["w"])]
+    assert found[0] == model.key(Options(), ())
+    for name in ("describe_machine", "describe_compiler"):
+        monkeypatch.setattr(keys, name, lambda: ["another"])
+        found.append(model.key(Options(), ()))
+    assert len(set(found)) == len(found)
+
+
+def test_editing_the_package_changes_the_key(tmp_path, monkeypatch):
+    monkeypatch.setattr(keys.version, "__file__", str(tmp_path / "version.py"))
+    seen = []
+    for text in ("int a;", "int b;", "int a;"):
+        (tmp_path / "runtime.c").write_text(text)
+        seen.append(keys.describe_compiler.__wrapped__())
+    assert seen[0] == seen[2] != seen[1]
+
+
+def test_processes_share_one_compilation_and_a_hit_needs_no_compiler(tmp_path):
+    onnx.save(parse("g (float[6] x, int64[2] s) => (float[] y) { y = Reshape(x, s) }"), tmp_path / "model.onnx")
+    program = """if True:
+        import sys, burnish
+        session = burnish.InferenceSession(sys.argv[1])
+        print(flush=True)
+        input()
+        shape = session.run(None, {"x": [0.0] * 6, "s": [2, 3]})[0].shape
+        print(shape, "llvmlite" in sys.modules or "burnish.pipeline" in sys.modules)
+    """
+    burnish.InferenceSession(tmp_path / "model.onnx")  # leaves the demand for `s`
+    racers = [python(program, tmp_path / "model.onnx") for _ in range(2)]
+    for racer in racers:
+        racer.stdout.readline()
+    for racer in racers:
+        print(file=racer.stdin, flush=True)
+    assert sorted(racer.communicate()[0] for racer in racers) == ["(2, 3) False\n", "(2, 3) True\n"]
+
+
+def test_a_damaged_entry_is_rebuilt(libraries, compilations):
+    use()
+    (entry,) = files(libraries)
+    whole = entry.read_bytes()
+    other_weights = whole.replace(normal(8).tobytes(), normal(8, seed=1).tobytes())
+    assert other_weights != whole
+    for damaged in (b"", whole[: len(whole) // 2], other_weights):
+        entry.unlink()
+        entry.write_bytes(damaged)
+        use()
+    use()
+    assert len(compilations) == 4
+
+
+def test_a_session_outlives_its_entry(libraries):
+    use()
+    session = use()
+    shutil.rmtree(libraries)
+    assert_same(session.run(None, {"x": X}), [X + normal(8)])
+
+
+def test_the_least_recently_used_go_first(libraries):
+    folder = CacheFolder(libraries, limit_bytes=300)
+    for key in (A, B, C):
+        put(folder, key)
+    (libraries / "notes.txt").write_text("not the cache's to delete" * 100)
+    assert folder.find(A)
+    put(folder, D)
+    assert [path.name for path in files(libraries)] == [A, C, D, "notes.txt"]
+    put(folder, B, size=1000)
+    assert [path.name for path in files(libraries)] == [A, C, D, "notes.txt"]
+
+
+def test_the_number_of_entries_is_bounded(libraries, monkeypatch):
+    monkeypatch.setattr(cache_folder, "MOST_ENTRIES", 2)
+    for key in (A, B, C):
+        put(CacheFolder(libraries, limit_bytes=10**6), key)
+    assert [path.name for path in files(libraries)] == [B, C]
+
+
+@pytest.mark.parametrize(("variable", "value"), [("BURNISH_CACHE_SIZE", "1K"), ("BURNISH_CACHE_DIR", "NONE")])
+def test_works_with_nothing_kept(tmp_path, monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
+    monkeypatch.chdir(tmp_path)
+    with warnings.catch_warnings(action="error"):
+        use()
+    assert not files(tmp_path)
+
+
+def test_settings(tmp_path, monkeypatch):
+    monkeypatch.delenv("BURNISH_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for text, size in [("", 10 << 30), ("500M", 500 << 20), ("1.5 GiB", 3 << 29), ("4096", 4096)]:
+        monkeypatch.setenv("BURNISH_CACHE_SIZE", text)
+        assert configured_folder() == CacheFolder(tmp_path / "burnish" / "libraries", size)
+    monkeypatch.setenv("BURNISH_CACHE_SIZE", "lots")
+    with pytest.raises(burnish.OptionError, match=r"BURNISH_CACHE_SIZE.*500M"):
+        use()
+
+
+def test_the_draft_of_a_killed_process_is_removed_and_a_live_one_is_not(libraries):
+    program = """if True:
+        import sys
+        from burnish.cache.folder import configured_folder
+        with configured_folder().drafting(sys.argv[1]) as draft:
+            draft.write_text("half")
+            print(draft, flush=True)
+            input()
+    """
+    with python(program, A) as writer:
+        draft = writer.stdout.readline().strip()
+        use()
+        assert os.path.exists(draft)
+        writer.send_signal(signal.SIGKILL)
+    use()
+    assert not os.listdir(libraries / "drafts")
+
+
+def test_an_unwritable_cache_warns_once_and_works(libraries):
+    libraries.parent.write_text("a file where the folder should be")
+    with pytest.warns(UserWarning, match="BURNISH_CACHE_DIR") as caught:
+        use()
+        use(seed=1)
+    assert len(caught) == 1
+
+
+def test_a_missing_linker_is_not_blamed_on_the_cache(libraries, monkeypatch):
+    monkeypatch.setenv("CC", "false")
+    with warnings.catch_warnings(action="error"), pytest.raises(burnish.BuildError, match="C compiler failed"):
+        use()
+    assert not files(libraries)
+
+
+def test_custom_operators_bypass_the_cache(libraries):
+    model = parse("g (float[N, 8] x) => (float[N, 8] y) { y = com.example.Scale(x) }")
+    model.opset_import.add(domain="com.example", version=1)
+    for factor in (2, 3):
+
+        def scale(node, x, factor=factor):
+            return node.compute(x.shape, lambda i: x[i] * factor)
+
+        session = burnish.InferenceSession(model.SerializeToString(), custom_ops={"com.example.Scale": scale})
+        assert_same(session.run(None, {"x": X}), [X * factor])
+    assert not files(libraries)
