@@ -9,7 +9,7 @@ from burnish.frontend.ops.arguments import choice
 from burnish.frontend.ops.broadcast import pointwise
 from burnish.frontend.ops.table import operator
 from burnish.frontend.reader import element_type
-from burnish.ir.expr import Expr, Tensor, cast, const, index_of, op, select
+from burnish.ir.expr import Expr, Tensor, cast, const, op, select
 from burnish.ir.scalars import BOOL, FLOAT64
 
 # These have the scalar operation's own name.
@@ -54,9 +54,7 @@ def divide(node: Context, a: Tensor, b: Tensor) -> Tensor:
 def floored_remainder(a: Expr, b: Expr) -> Expr:
     """It has the divisor's sign."""
     rest = op("rem", a, b)
-    if index_of(rest) is not None:
-        return rest  # of two dimensions
-    rest = select(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
+    rest = select(select(b < 0, rest > 0, rest < 0), rest + b, rest)  # in this form it folds for dimensions
     if a.dtype.kind != "f":
         return rest
     return select(op("eq", rest, 0), select(b < 0, const(-0.0, a.dtype), 0.0), rest)

@@ -50,6 +50,10 @@ def average_pool(node: Context, x: Tensor) -> Tensor:
     window = _window(node, x)
     total = window.pool(node, "add", window.pad(node, x, 0))
     margin = 1 if node.attribute("count_include_pad") else 0
+    if margin and max(window.dilations) > 1 and any(amount != 0 for amount in window.overhang):
+        # ONNX's own tests count the taps beyond the padding here, and onnxruntime does not.
+        cause = "with dilations, ceil_mode and count_include_pad together, the last window's divisor is ambiguous"
+        node.fail(cause, "pad the input explicitly, and export without ceil_mode")
     if all(amount == 0 for amount in window.overhang + (() if margin else window.before + window.after)):
         return pointwise(node, lambda total: total / product(window.kernel), total)
     # The divisor is the same sum over ones.

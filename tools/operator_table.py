@@ -1,0 +1,63 @@
+"""Rewrites the tables in docs/operators.md from the code. The text above the marker is kept."""
+
+import textwrap
+from pathlib import Path
+
+from onnx import defs
+
+from burnish.frontend.functions import has_body
+from burnish.frontend.importer import OLDEST_OPSET
+from burnish.frontend.ops import OPERATORS
+
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"
+MARKER = "<!-- Written by tools/operator_table.py from here on. -->"
+
+REASONS = {
+    "The output's shape depends on the input's contents": "Compress Loop NonMaxSuppression NonZero Unique",
+    "The result is random": "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
+    "It works on sequences or optional values": (
+        "ConcatFromSequence Optional SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert "
+        "SequenceLength SequenceMap SplitToSequence"
+    ),
+    "It works on strings or encoded images": "ImageDecoder RegexFullMatch StringConcat StringNormalizer StringSplit",
+}
+
+
+def _table(heading: str, rows: dict[str, list[str]]) -> str:
+    lines = [f"| {label} | {', '.join(names)} |" for label, names in rows.items()]
+    return "\n".join([f"| {heading} | Operators |", "|---|---|", *lines])
+
+
+def tables() -> str:
+    schemas = {schema.name: schema for schema in defs.get_all_schemas() if schema.domain == ""}
+    reasons = {name: reason for reason, names in REASONS.items() for name in names.split()}
+    direct: dict[str, list[str]] = {}
+    refused: dict[str, list[str]] = {}
+    expanded = []
+    for name in sorted(schemas):
+        if name in OPERATORS:
+            direct.setdefault(f"`{OPERATORS[name].__module__.rpartition('.')[2]}.py`", []).append(name)
+        elif has_body(schemas[name]) and name not in reasons:  # else the body has a refused operator
+            expanded.append(name)
+        else:
+            refused.setdefault(reasons.get(name, "It has no definition yet"), []).append(name)
+    supported = len(schemas) - sum(map(len, refused.values()))
+    sections = [
+        f"Of the {len(schemas)} operators in opsets {OLDEST_OPSET} to {defs.onnx_opset_version()}, "
+        f"{supported} are supported.",
+        "## Defined directly",
+        _table("File in `src/burnish/frontend/ops`", dict(sorted(direct.items()))),
+        "## Expanded from ONNX's function bodies",
+        textwrap.fill(", ".join(expanded), 120),
+        "## Refused",
+        _table("Reason", refused),
+    ]
+    return "\n\n".join(sections)
+
+
+def page() -> str:
+    return f"{PAGE.read_text().partition(MARKER)[0]}{MARKER}\n\n{tables()}\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
