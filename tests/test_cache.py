@@ -17,7 +17,6 @@ from burnish import pipeline
 from burnish.cache import folder as cache_folder
 from burnish.cache import keys
 from burnish.cache.folder import CacheFolder, configured_folder
-from burnish.frontend.reader import read_model
 from burnish.options import Options
 
 X = normal(2, 8)
@@ -52,6 +51,11 @@ def files(folder):
     return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
+def kept(folder):
+    """The entries that are libraries."""
+    return [path for path in files(folder) if path.read_bytes().startswith(b"\x7fELF")]
+
+
 def python(program, *arguments):
     command = [sys.executable, "-c", program, *map(str, arguments)]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
@@ -67,7 +71,7 @@ def test_the_same_content_compiles_once(tmp_path, libraries, compilations):
     onnx.save(adder(), path := tmp_path / "model.onnx")
     for source in (path, path.read_bytes(), shutil.copy(path, tmp_path / "copy.onnx"), adder()):
         use(source)
-    assert len(compilations) == len(files(libraries)) == 1
+    assert len(compilations) == len(kept(libraries)) == 1
     assert libraries.stat().st_mode & 0o077 == 0
     onnx.save(adder(seed=1), path)
     use(path, seed=1)
@@ -82,6 +86,17 @@ def test_external_data_is_part_of_the_content(tmp_path, compilations):
     assert len(compilations) == 2
 
 
+def test_a_hit_can_compile_later_from_another_working_folder(tmp_path, monkeypatch):
+    model = parse("g (float[2, 8] x, int64[1] s) => (float[] y) { a = Add(x, w)\n y = Reshape(a, s) }", w=normal(8))
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="w", size_threshold=0)
+    monkeypatch.chdir(tmp_path)
+    miss, hit = (burnish.InferenceSession("model.onnx") for _ in range(2))
+    monkeypatch.chdir(tmp_path / "cache")
+    assert_same(hit.run(None, {"x": X, "s": [16]}), [(X + normal(8)).reshape(16)])
+    for fact in ("get_inputs", "get_outputs", "get_modelmeta"):
+        assert getattr(hit, fact)() == getattr(miss, fact)()
+
+
 def test_data_that_changes_under_the_compiler_is_not_cached(tmp_path, libraries, monkeypatch):
     onnx.save(adder(), path := tmp_path / "model.onnx", save_as_external_data=True, location="w", size_threshold=0)
     compile_model = pipeline.compile_model
@@ -92,11 +107,11 @@ def test_data_that_changes_under_the_compiler_is_not_cached(tmp_path, libraries,
 
     monkeypatch.setattr(pipeline, "compile_model", interfering)
     use(path, seed=1)
-    assert not files(libraries)
+    assert not kept(libraries)
 
 
 def test_everything_that_steers_the_compiler_is_in_the_key(monkeypatch):
-    model = keys.ModelKeys(read_model(adder()), "digest")
+    model = keys.ModelKeys("digest", None, ())
     values = [np.array([1, 2]), np.array([2, 1]), np.array([[1, 2]]), np.array([1, 2], np.uint64)]
     choices = [Options(), Options(threads=7), Options(dims={"N": 1}), Options(dims={"N": 2}), Options(target="x86-64")]
     choices += [Options(shapes={"x": (1, 8)}), *(Options(values={"s": value}) for value in values)]
@@ -125,7 +140,7 @@ def test_processes_share_one_compilation_and_a_hit_needs_no_compiler(tmp_path):
         print(flush=True)
         input()
         shape = session.run(None, {"x": [0.0] * 6, "s": [2, 3]})[0].shape
-        print(shape, "llvmlite" in sys.modules or "burnish.pipeline" in sys.modules)
+        print(shape, bool({"onnx", "llvmlite", "burnish.pipeline"} & sys.modules.keys()))
     """
     burnish.InferenceSession(tmp_path / "model.onnx")  # leaves the demand for `s`
     racers = [python(program, tmp_path / "model.onnx") for _ in range(2)]
@@ -138,7 +153,7 @@ def test_processes_share_one_compilation_and_a_hit_needs_no_compiler(tmp_path):
 
 def test_a_damaged_entry_is_rebuilt(libraries, compilations):
     use()
-    (entry,) = files(libraries)
+    (entry,) = kept(libraries)
     whole = entry.read_bytes()
     other_weights = whole.replace(normal(8).tobytes(), normal(8, seed=1).tobytes())
     assert other_weights != whole
@@ -146,6 +161,8 @@ def test_a_damaged_entry_is_rebuilt(libraries, compilations):
         entry.unlink()
         entry.write_bytes(damaged)
         use()
+    (summary,) = set(files(libraries)) - {entry}
+    summary.write_bytes(summary.read_bytes().replace(b'"x"', b'"z"'))
     use()
     assert len(compilations) == 4
 
@@ -176,7 +193,7 @@ def test_the_number_of_entries_is_bounded(libraries, monkeypatch):
     assert [path.name for path in files(libraries)] == [B, C]
 
 
-@pytest.mark.parametrize(("variable", "value"), [("BURNISH_CACHE_SIZE", "1K"), ("BURNISH_CACHE_DIR", "NONE")])
+@pytest.mark.parametrize(("variable", "value"), [("BURNISH_CACHE_SIZE", "100"), ("BURNISH_CACHE_DIR", "NONE")])
 def test_works_with_nothing_kept(tmp_path, monkeypatch, variable, value):
     monkeypatch.setenv(variable, value)
     monkeypatch.chdir(tmp_path)
@@ -226,7 +243,7 @@ def test_a_missing_linker_is_not_blamed_on_the_cache(libraries, monkeypatch):
     monkeypatch.setenv("CC", "false")
     with warnings.catch_warnings(action="error"), pytest.raises(burnish.BuildError, match="C compiler failed"):
         use()
-    assert not files(libraries)
+    assert not kept(libraries)
 
 
 def test_custom_operators_bypass_the_cache(libraries):

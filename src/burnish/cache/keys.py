@@ -8,34 +8,36 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import fields
 from functools import cache
-from importlib import metadata
+from importlib import import_module, metadata
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 
 from burnish import version
 from burnish.errors import ModelError
 from burnish.frontend.external import open_data_file
-from burnish.frontend.reader import ModelFile
 from burnish.options import Options
 
 # The lines of /proc/cpuinfo that tell one kind of CPU from another, on x86-64 and then on AArch64.
 _CPU_FIELDS = {"vendor_id", "cpu family", "model", "model name", "flags", "CPU implementer", "CPU part", "Features"}
 
 
+def summary_key(content_digest: str) -> str:
+    return _digest({"summary of": content_digest, "compiler": describe_compiler()})
+
+
 class ModelKeys:
-    def __init__(self, file: ModelFile, content_digest: str) -> None:
-        self._file, self._content_digest = file, content_digest
+    def __init__(self, content_digest: str, folder: Path | None, data_files: Collection[str]) -> None:
+        self._content_digest, self._folder, self._data_files = content_digest, folder, data_files
         self._data_digests: dict[tuple[int, ...], str] = {}
 
     def key(self, options: Options, overridden: Collection[str]) -> str:
         """Whatever comes to steer the compiler from outside `options`, such as tuning records, is another part here."""
         parts = {
             "model": self._content_digest,
-            "data": {location: self._data_digest(location) for location in self._file.data_files},
+            "data": {location: self._data_digest(location) for location in self._data_files},
             "overridden": sorted(overridden),
             "options": {field.name: getattr(options, field.name) for field in fields(options)},
             "cores": options.threads or len(os.sched_getaffinity(0)),
@@ -43,12 +45,12 @@ class ModelKeys:
             "compiler": describe_compiler(),
             "linker": os.environ.get("CC", ""),
         }
-        return hashlib.sha256(json.dumps(parts, sort_keys=True, default=_plain).encode()).hexdigest()
+        return _digest(parts)
 
     def _data_digest(self, location: str) -> str | None:
         """None for a file that cannot be used, which is an error only if a tensor in it is needed."""
         try:
-            with open_data_file(location, self._file.folder, "") as file:
+            with open_data_file(location, self._folder, "") as file:
                 status = os.fstat(file.fileno())
                 state = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
                 if state not in self._data_digests:
@@ -56,6 +58,10 @@ class ModelKeys:
                 return self._data_digests[state]
         except ModelError:
             return None
+
+
+def _digest(parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=_plain).encode()).hexdigest()
 
 
 def _plain(value: Any) -> object:
@@ -84,4 +90,11 @@ def describe_compiler() -> list[str]:
     for path in sorted(package.rglob("*")):
         if path.suffix in (".py", ".c", ".h", ".in") and path.is_file():
             digest.update(os.fsencode(path.relative_to(package)) + hashlib.sha256(path.read_bytes()).digest())
-    return [version.__version__, digest.hexdigest(), metadata.version("llvmlite"), onnx.__version__]
+    return [version.__version__, digest.hexdigest(), _version_of("llvmlite"), _version_of("onnx")]
+
+
+def _version_of(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:  # installed under another name, as nightly builds are
+        return str(import_module(package).__version__)

@@ -1,6 +1,7 @@
 """Compiles a model through the cache.
 
-An entry is a library, or the compiler's demand for values or shapes, which would otherwise take a compilation to learn.
+An entry is a library, a model's summary, or the compiler's demand for values or shapes, which would otherwise take
+a compilation to learn.
 """
 
 import hashlib
@@ -10,20 +11,25 @@ import threading
 import warnings
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from copy import deepcopy
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
-
-from google.protobuf.message import EncodeError
-from onnx import ModelProto
+from typing import TYPE_CHECKING
 
 from burnish.cache.folder import FOLDER_VARIABLE, CacheFolder, configured_folder, read_entry
-from burnish.cache.keys import ModelKeys
+from burnish.cache.keys import ModelKeys, summary_key
+from burnish.cache.summary import Summary, summarize
 from burnish.errors import BuildError, LibraryError, UnderspecifiedError
-from burnish.frontend.encodings import LARGEST_MESSAGE
-from burnish.frontend.reader import ModelFile, ModelSource, read_model
+from burnish.frontend.content import LARGEST_MESSAGE, ModelContent, data_folder, read_content
 from burnish.model import CompiledModel, Contents, load
 from burnish.options import Options
 from burnish.runtime.elf import is_elf
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from burnish.frontend.reader import ModelFile, ModelSource
 
 # A fork waits for this, or the child could inherit locks, LLVM's among them, that no thread of its own will release.
 COMPILING = threading.RLock()
@@ -33,12 +39,35 @@ _unusable: set[Path] = set()  # the folders that have had their warning
 
 
 class CachedModel:
-    def __init__(self, source: ModelSource) -> None:
-        if isinstance(source, ModelProto):
-            source = _serialized(source) or source
-        digests: list[str] = []
-        self.file = read_model(source, lambda content: digests.append(hashlib.sha256(content).hexdigest()))
-        self._keys = ModelKeys(self.file, digests[0]) if digests else None
+    def __init__(self, source: "ModelSource", use_cache: bool = True) -> None:
+        content = read_content(source) or _serialized(source)
+        self._source = content or source
+        self._folder = configured_folder() if use_cache and content else None
+        digest = hashlib.sha256(content.data).hexdigest() if content and self._folder else ""
+        with COMPILING:
+            self.summary = self._summarize(digest)
+        data_files = self.summary.data_files
+        self._data_folder = data_folder(content.path, data_files) if content and content.path else None
+        self._keys = ModelKeys(digest, self._data_folder, data_files)
+
+    def _read(self) -> "ModelFile":
+        from burnish.frontend.reader import read_model
+
+        self._source = file = read_model(self._source)  # which frees the bytes
+        return file
+
+    def _summarize(self, digest: str) -> Summary:
+        if not self._folder:
+            return summarize(self._read())
+        key = summary_key(digest)
+        if entry := self._folder.find(key):
+            with suppress(OSError):  # evicted since
+                return Summary.decode(read_entry(entry))
+        summary = summarize(self._read())
+        with suppress(OSError), self._folder.drafting(key) as draft:  # `compile` gives the warning
+            draft.write_bytes(summary.encode())
+            self._folder.keep(key, draft)
+        return summary
 
     def compile(self, options: Options, overridden: Collection[str] = ()) -> CompiledModel:
         """`overridden` names initializers that become ordinary inputs."""
@@ -47,14 +76,15 @@ class CachedModel:
         def build() -> Contents:
             from burnish.pipeline import compile_model
 
-            return compile_model(_without_initializers(self.file, overridden), options)
+            file = self._read()
+            proto = _without_initializers(file.proto, overridden)
+            return compile_model(replace(file, proto=proto, folder=self._data_folder), options)
 
-        keys = None if options.custom_ops else self._keys  # no digest can tell what a function will do
         with COMPILING:
-            if not keys or not (folder := configured_folder()):
+            if not (folder := self._folder):
                 return _linked(build())
             try:
-                return _through_cache(folder, lambda: keys.key(options, overridden), build)
+                return _through_cache(folder, lambda: self._keys.key(options, overridden), build)
             except (OSError, BuildError, LibraryError) as error:
                 reason = str(error)
             model = _linked(build())  # if this fails too, the cache was not to blame
@@ -108,21 +138,23 @@ def _linked(contents: Contents) -> CompiledModel:
     return model
 
 
-def _serialized(proto: ModelProto) -> bytes | None:
-    """None for a model over 2 GB, which then has no digest and is not cached."""
-    try:
-        content: bytes = proto.SerializeToString(deterministic=True)
-    except (EncodeError, ValueError):
-        return None
-    return content if len(content) <= LARGEST_MESSAGE else None
+def _serialized(source: object) -> ModelContent | None:
+    """The bytes of a ModelProto. One over 2 GB has none, and so is not cached."""
+    from google.protobuf.message import EncodeError
+    from onnx import ModelProto
+
+    with suppress(EncodeError, ValueError):
+        if isinstance(source, ModelProto):
+            data = source.SerializeToString(deterministic=True)
+            return ModelContent(data) if len(data) <= LARGEST_MESSAGE else None
+    return None
 
 
-def _without_initializers(file: ModelFile, names: Collection[str]) -> ModelFile:
+def _without_initializers(proto: "ModelProto", names: Collection[str]) -> "ModelProto":
     if not names:
-        return file
-    proto = ModelProto()
-    proto.CopyFrom(file.proto)
+        return proto
+    proto = deepcopy(proto)
     for position in reversed(range(len(proto.graph.initializer))):
         if proto.graph.initializer[position].name in names:
             del proto.graph.initializer[position]
-    return ModelFile(proto, file.folder, file.data_files)
+    return proto

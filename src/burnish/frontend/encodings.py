@@ -11,11 +11,10 @@ from onnx import ModelProto, TensorProto, parser
 from burnish.errors import ModelError
 from burnish.frontend.foreign import HEAD_BYTES, identify
 
-LARGEST_MESSAGE = 2**31 - 1  # bytes: protobuf's limit
 DEEPEST_TEXT = 100  # brackets: the parsers recurse, and protobuf's binary one stops at the same depth
 
 _AGAIN = "download or export it again"
-_TOO_DEEP = ("its graphs or types are nested too deeply for protobuf", "export it with fewer than 30 levels")
+_TOO_DEEP = ("its graphs or types are nested too deeply for protobuf", "export it with less nesting")
 _BINARY_START = re.compile(rb"\x08[\x01-\x3f]")  # the field `ir_version`, which every writer puts first
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 _BLANK = r"(?:\s|#[^\n]*+)*+"

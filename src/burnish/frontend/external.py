@@ -9,11 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
-
-from onnx import TensorProto
+from typing import TYPE_CHECKING
 
 from burnish.errors import ModelError
 from burnish.frontend.foreign import HEAD_BYTES, identify_stand_in
+
+if TYPE_CHECKING:
+    from onnx import TensorProto
 
 SMALLEST_MAPPED = 1 << 16  # bytes: a process may have only some 65,000 mappings
 
@@ -23,11 +25,11 @@ _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
-def data_location(tensor: TensorProto) -> str:
+def data_location(tensor: "TensorProto") -> str:
     return _entries(tensor).get("location", "")
 
 
-def read_external(tensor: TensorProto, size: int, folder: Path | None, where: str) -> memoryview:
+def read_external(tensor: "TensorProto", size: int, folder: Path | None, where: str) -> memoryview:
     """The tensor's `size` bytes, read-only. Large ones are mapped, and cost no memory until they are used."""
     entries = _entries(tensor)
     location, offset = entries.get("location", ""), _number(entries, "offset", where)
@@ -80,7 +82,7 @@ def _homes(folder: Path) -> list[Path]:
     return [real, *(owner / "blobs" for repository in repositories for owner in (repository, repository.parent))]
 
 
-def _entries(tensor: TensorProto) -> dict[str, str]:
+def _entries(tensor: "TensorProto") -> dict[str, str]:
     """protobuf gives bytes for a string that is not UTF-8, which may still be the name of a file."""
     return {entry.key: os.fsdecode(entry.value) for entry in tensor.external_data}
 

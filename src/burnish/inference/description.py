@@ -3,11 +3,10 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from onnx import ModelProto, TensorProto, ValueInfoProto, helper
-
+from burnish.cache.summary import Declaration
 from burnish.runtime.signature import TensorInfo
 
-_NO_VERSION = 2**63 - 1
+_ONNX_NAMES = {"float32": "float", "float64": "double"}  # the other types have numpy's
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,26 +29,9 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
-def read_metadata(proto: ModelProto) -> ModelMetadata:
-    return ModelMetadata(
-        producer_name=proto.producer_name,
-        graph_name=proto.graph.name,
-        graph_description=proto.graph.doc_string,
-        domain=proto.domain,
-        description=proto.doc_string,
-        version=proto.model_version if proto.HasField("model_version") else _NO_VERSION,
-        custom_metadata_map={entry.key: entry.value for entry in proto.metadata_props},
-    )
-
-
-def describe_value(value: ValueInfoProto, dims: Mapping[str, int]) -> NodeArg:
-    shape = [
-        dim.dim_value
-        if dim.HasField("dim_value") and dim.dim_value >= 0
-        else dims.get(dim.dim_param, dim.dim_param or None)
-        for dim in value.type.tensor_type.shape.dim
-    ]
-    return NodeArg(value.name, _type_name(value.type.tensor_type.elem_type), shape)
+def describe_value(declared: Declaration, dims: Mapping[str, int]) -> NodeArg:
+    shape = [dims.get(extent, extent) if isinstance(extent, str) else extent for extent in declared.shape or ()]
+    return NodeArg(declared.name, _type_name(declared.dtype), shape)
 
 
 def refine_output(declared: NodeArg, compiled: TensorInfo, dim_names: Collection[str]) -> NodeArg:
@@ -61,9 +43,8 @@ def refine_output(declared: NodeArg, compiled: TensorInfo, dim_names: Collection
             return given
         return found if isinstance(found, int) or found in dim_names else given
 
-    code = helper.np_dtype_to_tensor_dtype(compiled.dtype)
-    return NodeArg(declared.name, _type_name(code), list(map(merged, compiled.shape, stated)))
+    return NodeArg(declared.name, _type_name(compiled.dtype.name), list(map(merged, compiled.shape, stated)))
 
 
-def _type_name(code: int) -> str:
-    return f"tensor({TensorProto.DataType.Name(code if code in TensorProto.DataType.values() else 0).lower()})"
+def _type_name(dtype: str) -> str:
+    return f"tensor({_ONNX_NAMES.get(dtype, dtype)})"

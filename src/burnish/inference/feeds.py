@@ -1,19 +1,17 @@
 """Checks a run's arrays against the model's file, before anything is compiled for them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from numpy.typing import ArrayLike, NDArray
-from onnx import ModelProto, ValueInfoProto
 
-from burnish.errors import InputError, ModelError
-from burnish.frontend.reader import element_type, initializer_names
+from burnish.cache.summary import Declaration
+from burnish.errors import InputError
 from burnish.inference.description import NodeArg, describe_value
 from burnish.runtime.session import as_input
-from burnish.runtime.signature import TensorInfo, describe
+from burnish.runtime.signature import TensorInfo, describe, dtype_named
 
-_FIRST_IR_WITH_DEFAULTS = 4  # before it every initializer had to be listed as an input, and none could be fed
 _PLACEHOLDERS = ("?", "None", "-1")  # exporters' words for a dimension without a name
 
 
@@ -26,28 +24,12 @@ class DeclaredInput:
     dim_names: frozenset[str]
 
 
-def dim_names(values: Iterable[ValueInfoProto]) -> set[str]:
-    return {dim.dim_param for value in values for dim in value.type.tensor_type.shape.dim} - {"", *_PLACEHOLDERS}
-
-
-def declared_inputs(proto: ModelProto, dims: Mapping[str, int]) -> dict[str, DeclaredInput]:
-    initialized = initializer_names(proto.graph)
-    return {
-        value.name: _declared(value, dims, value.name in initialized)
-        for value in proto.graph.input
-        if value.name not in initialized or proto.ir_version >= _FIRST_IR_WITH_DEFAULTS
-    }
-
-
-def _declared(value: ValueInfoProto, dims: Mapping[str, int], optional: bool) -> DeclaredInput:
-    argument, kind = describe_value(value, dims), value.type.tensor_type
-    ranked = kind.HasField("shape")
+def declare_input(declared: Declaration, dims: Mapping[str, int]) -> DeclaredInput:
+    argument, ranked = describe_value(declared, dims), declared.shape is not None
     shape = tuple("?" if extent is None else extent for extent in argument.shape) if ranked else ("...",)
-    if not value.type.HasField("tensor_type"):
-        raise ModelError("only tensors are supported, not sequences, maps or optionals", where=f"input {value.name!r}")
-    dtype = element_type(kind.elem_type, f"input {value.name!r}")
-    names = frozenset(dim_names([value]))
-    return DeclaredInput(argument, TensorInfo(value.name, dtype, shape), ranked, optional, names)
+    names = frozenset(extent for extent in declared.shape or () if isinstance(extent, str)).difference(_PLACEHOLDERS)
+    info = TensorInfo(declared.name, dtype_named(declared.dtype), shape)
+    return DeclaredInput(argument, info, ranked, declared.optional, names)
 
 
 def check_feed(feed: Mapping[str, ArrayLike], inputs: Mapping[str, DeclaredInput]) -> dict[str, NDArray[Any]]:

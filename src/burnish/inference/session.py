@@ -1,4 +1,4 @@
-"""`InferenceSession`, which imports the reader when one is made, and the compiler only if the cache cannot serve."""
+"""`InferenceSession`, which imports the cache when one is made, and the compiler only if the cache cannot serve."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import ArrayLike, NDArray
 
 from burnish.errors import OptionError
+from burnish.inference.description import ModelMetadata, NodeArg, describe_value, refine_output
+from burnish.inference.feeds import declare_input
 from burnish.inference.settings import CPU_PROVIDER, Providers, RunOptions, SessionOptions, check_providers
 from burnish.options import Options
 from burnish.runtime.session import check_threads
 
 if TYPE_CHECKING:
     from onnx import ModelProto
-
-    from burnish.inference.description import ModelMetadata, NodeArg
 
 
 class InferenceSession:
@@ -31,8 +31,6 @@ class InferenceSession:
         custom_ops: Mapping[str, Any] | None = None,
     ) -> None:
         from burnish.cache.models import CachedModel
-        from burnish.inference.description import describe_value, read_metadata, refine_output
-        from burnish.inference.feeds import declared_inputs, dim_names
         from burnish.inference.variants import Variants
 
         if not isinstance(sess_options, SessionOptions | None):
@@ -41,14 +39,13 @@ class InferenceSession:
         check_providers(providers)
         self._settings = deepcopy(sess_options) or SessionOptions()
         dims, threads = self._settings._dims, check_threads(self._settings.intra_op_num_threads or None)
-        model = CachedModel(path_or_bytes)
-        proto = model.file.proto
-        self._inputs = declared_inputs(proto, dims)
+        model = CachedModel(path_or_bytes, use_cache=not custom_ops)  # no digest can tell what a function will do
+        self._inputs = {declared.name: declare_input(declared, dims) for declared in model.summary.inputs}
         self._variants = Variants(model, Options(dims, threads=threads, custom_ops=custom_ops or {}), self._inputs)
-        self._metadata = read_metadata(proto)
-        self._outputs = [describe_value(value, dims) for value in proto.graph.output]
+        self._metadata = ModelMetadata(**model.summary.metadata)
+        self._outputs = [describe_value(declared, dims) for declared in model.summary.outputs]
         if compiled := self._variants.outputs:
-            names = dim_names(proto.graph.input)
+            names = {name for declared in self._inputs.values() for name in declared.dim_names}
             self._outputs = [refine_output(*pair, names) for pair in zip(self._outputs, compiled, strict=True)]
 
     def run(
@@ -60,18 +57,18 @@ class InferenceSession:
         """The named outputs, or for None all of them in the graph's order, as new arrays."""
         return self._variants.run(output_names, input_feed)
 
-    def get_inputs(self) -> "list[NodeArg]":
+    def get_inputs(self) -> list[NodeArg]:
         """The inputs that every run must be given."""
         return [deepcopy(declared.argument) for declared in self._inputs.values() if not declared.optional]
 
-    def get_overridable_initializers(self) -> "list[NodeArg]":
+    def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that have a default in the model."""
         return [deepcopy(declared.argument) for declared in self._inputs.values() if declared.optional]
 
-    def get_outputs(self) -> "list[NodeArg]":
+    def get_outputs(self) -> list[NodeArg]:
         return deepcopy(self._outputs)
 
-    def get_modelmeta(self) -> "ModelMetadata":
+    def get_modelmeta(self) -> ModelMetadata:
         return deepcopy(self._metadata)
 
     def get_providers(self) -> list[str]:
