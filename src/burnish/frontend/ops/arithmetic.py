@@ -10,7 +10,7 @@ from burnish.frontend.ops.broadcast import pointwise
 from burnish.frontend.ops.table import operator
 from burnish.frontend.reader import element_type
 from burnish.ir.expr import Expr, Tensor, cast, const, op, select
-from burnish.ir.scalars import BOOL, FLOAT64
+from burnish.ir.scalars import BOOL, FLOAT64, DType
 
 # These have the scalar operation's own name.
 _NAMESAKES = (
@@ -124,15 +124,18 @@ def is_infinite(node: Context, x: Tensor) -> Tensor:
     return pointwise(node, lambda x: op("eq", x, above) | op("eq", x, below), x)
 
 
+def converted(node: Context, x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype == dtype else pointwise(node, lambda x: cast(x, dtype), x)
+
+
 @operator("Cast", exact_types=True)
 def convert(node: Context, x: Tensor) -> Tensor:
-    dtype = element_type(node.attribute("to"), str(node.origin))
-    return pointwise(node, lambda x: cast(x, dtype), x)
+    return converted(node, x, element_type(node.attribute("to"), str(node.origin)))
 
 
 @operator("CastLike", exact_types=True)
 def convert_like(node: Context, x: Tensor, like: Tensor) -> Tensor:
-    return pointwise(node, lambda x: cast(x, like.dtype), x)
+    return converted(node, x, like.dtype)
 
 
 @operator("BitCast", exact_types=True)
@@ -144,6 +147,6 @@ def reinterpret(node: Context, x: Tensor) -> Tensor:
     return pointwise(node, lambda x: cast(x, dtype, keep_bits=BOOL not in (x.dtype, dtype)), x)
 
 
-@operator("Where", exact_types=True)
+@operator("Where")
 def where(node: Context, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
     return pointwise(node, select, condition, chosen, otherwise)

@@ -6,6 +6,7 @@ import numpy as np
 
 from burnish.frontend.context import Context
 from burnish.frontend.ops.arguments import choice, divided, positive, require_rank, require_shape
+from burnish.frontend.ops.arithmetic import converted
 from burnish.frontend.ops.broadcast import at, pointwise, require_broadcast
 from burnish.frontend.ops.products import matmul
 from burnish.frontend.ops.reductions import reduced
@@ -74,7 +75,7 @@ def _masked(node: Context, scores: Tensor, mask: Tensor | None, past: Index, len
 def _weights(node: Context, scores: Tensor) -> Tensor:
     """A softmax in which a row that is all masked gives zeros."""
     if node.attribute("softmax_precision") == _DOUBLE:
-        scores = pointwise(node, lambda score: cast(score, FLOAT64), scores)
+        scores = converted(node, scores, FLOAT64)
     floor = float(np.finfo(scores.dtype).min)
     top = pointwise(node, lambda top: op("larger", top, floor), reduced(node, "larger", scores, [3]))
     powers = pointwise(node, lambda score, top: op("exp", score - top), scores, top)
@@ -116,12 +117,9 @@ def attention(
     masked = _masked(node, capped, mask, past, lengths)
     weights = _weights(node, masked)
 
-    def like(x: Tensor, other: Tensor) -> Tensor:
-        return x if x.dtype == other.dtype else pointwise(node, lambda x: cast(x, other.dtype), x)
-
-    result = like(_grouped_product(node, like(weights, value), value), query)
+    result = converted(node, _grouped_product(node, converted(node, weights, value.dtype), value), query.dtype)
     shown = (scores, capped, masked, weights)[choice(node, "qk_matmul_output_mode", range(4))]
-    return [result if rank == 4 else _merge_heads(node, result), key, value, like(shown, query)]
+    return [result if rank == 4 else _merge_heads(node, result), key, value, converted(node, shown, query.dtype)]
 
 
 @operator("RotaryEmbedding")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from burnish.frontend.context import Context
 from burnish.frontend.ops.arguments import choice, divided, positive, require_rank, require_shape
+from burnish.frontend.ops.arithmetic import converted
 from burnish.frontend.ops.broadcast import pointwise, require_broadcast
 from burnish.frontend.ops.reductions import lp_norm, mean, reduced
 from burnish.frontend.ops.table import operator
@@ -65,7 +66,7 @@ def per_channel(node: Context, vector: Tensor, x: Tensor, what: str) -> Tensor:
 @operator("LayerNormalization")
 def layer_normalization(node: Context, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> list[Tensor]:
     result, *statistics = _standardised(node, x, range(node.axis(node.attribute("axis"), x.rank), x.rank))
-    return [_affine(node, result, scale, bias), *(pointwise(node, lambda s: cast(s, FLOAT32), s) for s in statistics)]
+    return [_affine(node, result, scale, bias), *(converted(node, s, FLOAT32) for s in statistics)]
 
 
 @operator("InstanceNormalization")
@@ -106,7 +107,7 @@ def batch_normalization(node: Context, x: Tensor, *parameters: Tensor) -> list[T
             parameter = per_channel(node, parameter, x, what)
         else:
             require_shape(node, parameter, what, x.shape[1:])
-        return pointwise(node, lambda value: cast(value, x.dtype), parameter)
+        return converted(node, parameter, x.dtype)
 
     scale, bias, average, variance = map(aligned, parameters, ("scale", "bias", "mean", "variance"))
     running = []

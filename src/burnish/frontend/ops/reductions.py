@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from burnish.frontend.context import Context
 from burnish.frontend.ops.arguments import positive
-from burnish.frontend.ops.arithmetic import in_floats
+from burnish.frontend.ops.arithmetic import converted, in_floats
 from burnish.frontend.ops.broadcast import pointwise
 from burnish.frontend.ops.table import operator
 from burnish.frontend.ops.views import reshaped
@@ -37,7 +37,7 @@ def _sum(
 
 
 def _log_sum_exp(node: Context, x: Tensor, axes: Sequence[int]) -> Tensor:
-    real = x if x.dtype.kind == "f" else pointwise(node, lambda x: cast(x, FLOAT64), x)
+    real = x if x.dtype.kind == "f" else converted(node, x, FLOAT64)
     # Shifting by an infinite maximum would give NaN where the answer is that infinity.
     top = pointwise(node, lambda top: select(op("abs", top) < math.inf, top, 0), reduced(node, "larger", real, axes))
     total = reduced(node, "add", pointwise(node, lambda x, top: op("exp", x - top), real, top), axes)

@@ -14,6 +14,7 @@ import numpy as np
 from burnish.frontend.context import Context
 from burnish.frontend.ops.activations import between
 from burnish.frontend.ops.arguments import choice, fixed, require_shape
+from burnish.frontend.ops.arithmetic import converted
 from burnish.frontend.ops.broadcast import pointwise
 from burnish.frontend.ops.sources import filled, requested_shape
 from burnish.frontend.ops.table import operator
@@ -241,7 +242,7 @@ def resize(
         return filled(node, [sizes_of.get(number, extent) for number, extent in enumerate(x.shape)], 0, x.dtype)
     result = x
     if mode != "nearest" and x.dtype.kind != "f":
-        result = pointwise(node, lambda x: cast(x, FLOAT32 if x.dtype.itemsize <= 2 else FLOAT64), x)
+        result = converted(node, x, FLOAT32 if x.dtype.itemsize <= 2 else FLOAT64)
     # The last axis cannot be read in whole vectors, so it has its turn when the tensor is smallest.
     for axis in sorted(axes, key=lambda a: (1, -a.number) if nominal(a.new) > nominal(a.old) else (0, a.number)):
         result = _nearest(node, result, axis) if mode == "nearest" else _interpolated(node, result, axis, mode)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from burnish.frontend.context import Context
 from burnish.frontend.ops.activations import between
 from burnish.frontend.ops.arguments import choice, divided, positive, require_rank, require_shape
+from burnish.frontend.ops.arithmetic import converted
 from burnish.frontend.ops.broadcast import pointwise
 from burnish.frontend.ops.products import matmul
 from burnish.frontend.ops.resize import interpolation_weight, nearest_inside, real
@@ -96,7 +97,7 @@ def grid_sample(node: Context, x: Tensor, grid: Tensor) -> Tensor:
         return _weighted(node, x, i[:2], axes, [(i[0], *i[2:], tap) for tap in r])
 
     result = node.reduce("add", x.shape[:2] + grid.shape[1:-1], [_TAPS[mode]] * len(axes), term)
-    return pointwise(node, lambda value: cast(value, x.dtype), result)
+    return converted(node, result, x.dtype)
 
 
 @operator("AffineGrid")

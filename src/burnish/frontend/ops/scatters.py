@@ -6,7 +6,7 @@ import numpy as np
 
 from burnish.frontend.context import Context
 from burnish.frontend.ops.arguments import choice, require_shape
-from burnish.frontend.ops.arithmetic import floored_remainder
+from burnish.frontend.ops.arithmetic import converted, floored_remainder
 from burnish.frontend.ops.broadcast import pointwise
 from burnish.frontend.ops.gathers import element_places, slice_places
 from burnish.frontend.ops.sources import filled
@@ -28,7 +28,7 @@ def _scattered(node: Context, x: Tensor, place: Callable[[Shape], Shape], update
     if reduction != "mean":
         return node.scatter(x, updates.shape, place, lambda i: updates[i], None if reduction == "none" else reduction)
     wide = np.dtype(f"{x.dtype.kind}8")  # a sum may not fit where the mean does
-    widened = pointwise(node, lambda x: cast(x, wide), x)
+    widened = converted(node, x, wide)
     totals = node.scatter(widened, updates.shape, place, lambda i: cast(updates[i], wide), "add")
     counts = node.scatter(filled(node, x.shape, 1, wide), updates.shape, place, lambda _: const(1, wide), "add")
 
