@@ -416,7 +416,7 @@ def test_a_fractional_scale_maps_coordinates_though_the_size_is_rounded(mode):
 def test_resize_to_the_size_of_another_image(mode):
     text = f"""g (float[1, 2, h, w] x, float[1, 2, H, W] like) => (float[?, ?, ?, ?] y) {{
         sizes = Shape(like)  y = Resize<mode = "{mode}">(x, , , sizes) }}"""
-    pairs = [((3, 4), (7, 9)), ((8, 5), (3, 10))]
+    pairs = [((3, 4), (7, 9)), ((8, 5), (3, 10)), ((14, 22), (19, 13))]  # the last has ties
     check(parse(text), *({"x": normal(1, 2, *old), "like": normal(1, 2, *new)} for old, new in pairs))
 
 

@@ -27,9 +27,10 @@ _TRANSFORMS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
     *("align_corners", "asymmetric", "tf_crop_and_resize"),
 )
+TIE = 1e-6  # a coordinate this close to a half is one, but for rounding
 _ROUNDINGS: dict[str, Callable[[Expr], Expr]] = {
-    "round_prefer_floor": lambda x: op("ceil", x - 0.5),
-    "round_prefer_ceil": lambda x: op("floor", x + 0.5),
+    "round_prefer_floor": lambda x: op("floor", x) + cast(x - op("floor", x) > 0.5 + TIE, x.dtype),
+    "round_prefer_ceil": lambda x: op("floor", x) + cast(x - op("floor", x) >= 0.5 - TIE, x.dtype),
     "floor": lambda x: op("floor", x),
     "ceil": lambda x: op("ceil", x),
 }
