@@ -67,3 +67,57 @@ def check(model, *feeds, **options):
     for feed in feeds:
         assert_same(session.run(None, feed), reference(model, feed))
     return compiled
+
+
+def dense(seed=0):
+    """One layer, on any number of rows."""
+    text = "g (float[rows, 24] x) => (float[rows, 40] y) { m = MatMul(x, w) a = Add(m, b) y = Relu(a) }"
+    return parse(text, w=normal(24, 40, seed=seed), b=normal(40, seed=seed))
+
+
+def encoder():
+    """A transformer layer as exporters write it, with its shapes computed in the graph."""
+    text = """
+        g (int64[batch, length] ids, int64[batch, length] mask) => (float[batch, length, 32] y)
+        <int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[2] middle = {1, 2}, int64[2] heads = {4, 8},
+         int64[1] rest = {-1}, float unit = {1}, float low = {-10000}, float root = {2.83}> {
+            shape = Shape(ids)
+            length = Slice(shape, one, two)
+            places = Slice(positions, zero, length)
+            words = Gather(table, ids)
+            x = Add(words, places)
+            split = Concat<axis=0>(shape, heads)
+            q0 = MatMul(x, wq)  q1 = Reshape(q0, split)  q = Transpose<perm=[0, 2, 1, 3]>(q1)
+            k0 = MatMul(x, wk)  k1 = Reshape(k0, split)  k = Transpose<perm=[0, 2, 3, 1]>(k1)
+            v0 = MatMul(x, wv)  v1 = Reshape(v0, split)  v = Transpose<perm=[0, 2, 1, 3]>(v1)
+            m0 = Unsqueeze(mask, middle)  m1 = Cast<to=1>(m0)  m2 = Sub(unit, m1)  m = Mul(m2, low)
+            s0 = MatMul(q, k)  s1 = Div(s0, root)  s2 = Add(s1, m)  s = Softmax(s2)
+            c0 = MatMul(s, v)  c1 = Transpose<perm=[0, 2, 1, 3]>(c0)
+            merged = Concat<axis=0>(shape, rest)
+            c = Reshape(c1, merged)
+            o0 = MatMul(c, wo)  o1 = Gelu(o0)  o = Add(o1, x)
+            y = LayerNormalization(o, gain, bias)
+        }"""
+    products = {name: normal(32, 32, seed=n) / 6 for n, name in enumerate(["wq", "wk", "wv", "wo"])}
+    vectors = {"gain": normal(32), "bias": normal(32, seed=1)}
+    return parse(text, table=normal(100, 32), positions=normal(64, 32), **products, **vectors)
+
+
+def tokens(batch, length):
+    random = np.random.default_rng([batch, length])
+    mask = (random.random((batch, length)) < 0.8) | (np.arange(length) == 0)
+    return {"ids": random.integers(0, 100, (batch, length)), "mask": mask.astype(np.int64)}
+
+
+def convnet(shape="1, 3, 19, 23"):
+    text = f"""
+        g (float[{shape}] x) => (y) {{
+            c1 = Conv<pads=[1, 1, 1, 1], strides=[2, 2]>(x, w1, b1)  r1 = Relu(c1)
+            p = MaxPool<kernel_shape=[3, 3], pads=[1, 1, 1, 1]>(r1)
+            d = Conv<pads=[1, 1, 1, 1], group=16>(p, w2)  r2 = HardSwish(d)
+            c3 = Conv(r2, w3)  total = Add(c3, p)  r3 = Relu(total)
+            mean = GlobalAveragePool(r3)  flat = Flatten(mean)
+            y = Gemm<transB=1>(flat, w4)
+        }}"""
+    shapes = {"w1": (16, 3, 3, 3), "b1": (16,), "w2": (16, 1, 3, 3), "w3": (16, 16, 1, 1), "w4": (10, 16)}
+    return parse(text, **{name: normal(*shape) / 3 for name, shape in shapes.items()})

@@ -129,10 +129,12 @@ class Writer:
         return vector if vector.lanes == 1 else self.value(f"extractelement {vector}, {position}", vector.dtype)
 
     def gather(self, scalars: Sequence[Value]) -> Value:
+        if len(scalars) == 1:
+            return scalars[0]
         vector = Value("poison", scalars[0].dtype, len(scalars))
         for lane, scalar in enumerate(scalars):
             vector = self.like(f"insertelement {vector}, {scalar}, i32 {lane}", vector)
-        return scalars[0] if len(scalars) == 1 else vector
+        return vector
 
     def shuffle(self, vector: Value, lanes: Sequence[int]) -> Value:
         if len(lanes) == 1:

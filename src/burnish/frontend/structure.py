@@ -49,7 +49,7 @@ def survey(nodes: Sequence[NodeProto], functions: Functions, is_supported: Calla
             return total
         for node in nodes:
             if depth > MAX_NESTING:
-                raise too_deep(f"node {node_name(node)!r}")
+                raise too_deep(f"{node.op_type} node {node_name(node)!r}")
             total += sum(count(graph.node, depth + 1) for graph in subgraphs(node))
             if (key := function_key(node)) in functions:
                 if key not in sizes:

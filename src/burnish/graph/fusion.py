@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from burnish.graph.axes import split_axes
-from burnish.graph.simplify import definitions
+from burnish.graph.simplify import definitions, is_tangled
 from burnish.ir.expr import Expr, Guard, Load, Lookup, Reduce, Tensor
 from burnish.ir.graph import Graph, Stage, conditions
 from burnish.ir.index import Shape, Var, extents, is_affine, nominal, product
@@ -98,7 +98,7 @@ def _absorb(group: _Group, producer: Stage, row_extents: Shape | None) -> bool:
         legal, family, element = once, "row", _over_axes(producer, load, row)
     else:
         legal, family = once and not guarded and not unused and not group.row and family == "map", producer.family
-    if not legal:
+    if not legal or is_tangled(element):
         return False
     fused = replace(reader.substitute({load: element}), family=family)
     if family != reader.family and not per_row and not _stays_affine(fused, producer):

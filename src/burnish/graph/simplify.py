@@ -6,11 +6,10 @@ from dataclasses import replace
 
 from burnish.ir.expr import Expr, Load, Lookup, Reduce, Tensor
 from burnish.ir.graph import Graph, Stage, conditions
-from burnish.ir.index import Atom, Pair
-from burnish.ir.node import Node, contains, find
+from burnish.ir.index import Pair
+from burnish.ir.node import Node, contains, walk
 
-MAX_VIEW_ATOMS = 12  # a view with more quotients, minima and maxima than this has not simplified, and is copied
-MAX_VIEW_DEPTH = 16
+MAX_TANGLE = 2  # a view that nests more divisions than this has not simplified, and is copied
 
 
 def definitions(graph: Graph) -> dict[Tensor, Stage]:
@@ -63,9 +62,14 @@ def inline_views(graph: Graph) -> Graph:
 
 def _is_view(body: Expr) -> bool:
     """Whether an element costs no more to compute than to load: it is a load, or needs none."""
-    atoms = find(Atom, body)
-    if any(isinstance(atom, Lookup) for atom in atoms) or sum(isinstance(a, Pair) for a in atoms) > MAX_VIEW_ATOMS:
+    if contains(Lookup, body) or is_tangled(body):
         return False
-    return (isinstance(body, Load) and body.depth <= MAX_VIEW_DEPTH) or (
-        body.depth <= 3 and not contains((Load, Reduce), body)
-    )
+    return isinstance(body, Load) or (body.depth <= 3 and not contains((Load, Reduce), body))
+
+
+def is_tangled(element: Expr) -> bool:
+    nesting: dict[object, int] = {}
+    for node in walk(element):
+        below = max((nesting.get(child, 0) for child in node.children), default=0)
+        nesting[node] = below + (isinstance(node, Pair) and bool(node.free))
+    return nesting[element] > MAX_TANGLE

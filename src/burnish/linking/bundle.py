@@ -10,7 +10,7 @@ from burnish.errors import BuildError
 from burnish.ir.scalars import Array
 from burnish.linking.constants import ConstantTable
 from burnish.linking.toolchain import C_FLAGS, find_toolchain
-from burnish.runtime.manifest import CONSTANTS_SECTION, MANIFEST_SECTION, SOURCES_SECTION, Manifest
+from burnish.runtime.manifest import CONSTANTS_ALIGNMENT, CONSTANTS_SECTION, MANIFEST_SECTION, SOURCES_SECTION, Manifest
 
 _DATA = f"""\
     .section {MANIFEST_SECTION}, "a", %progbits
@@ -20,7 +20,7 @@ _DATA = f"""\
     .incbin "sources.json.z"
 
     .section {CONSTANTS_SECTION}, "a", %progbits
-    .balign 4096
+    .balign {CONSTANTS_ALIGNMENT}
     .globl brt_constants
     .hidden brt_constants
 brt_constants:

@@ -1,29 +1,23 @@
 """Just enough of ELF to find a library's sections, and to tell a whole one from one that would crash the loader."""
 
 import struct
-from dataclasses import dataclass
 
 from burnish.errors import LibraryError
 
 _MAGIC = b"\x7fELF\x02\x01"  # 64 bits, little-endian
-_HEADER = struct.Struct("<16xHH4x8xQQ4x2xHHHHH")
+_HEADER = struct.Struct("<16xH2x4x8xQQ4x2xHHHHH")
 _SEGMENT = struct.Struct("<8xQ16xQ")
 _SECTION = struct.Struct("<II16xQQ")
 _SHARED_OBJECT, _NO_BITS = 3, 8
-_ARCHITECTURES = {62: "x86_64", 183: "aarch64"}
-
-
-@dataclass(frozen=True, slots=True)
-class Elf:
-    architecture: str
-    sections: dict[str, memoryview]
 
 
 def is_elf(start: bytes) -> bool:
     return start[:4] == _MAGIC[:4]
 
 
-def read_elf(content: memoryview, where: str) -> Elf:
+def find_sections(content: memoryview, where: str) -> dict[str, slice]:
+    """Where each section lies in the file."""
+
     def part(offset: int, size: int) -> memoryview:
         if offset + size > len(content):
             cause = f"it is truncated or damaged: it has {len(content)} bytes and needs at least {offset + size}"
@@ -38,16 +32,15 @@ def read_elf(content: memoryview, where: str) -> Elf:
     )
     if not _MAGIC.startswith(content[: len(_MAGIC)]):
         raise foreign
-    kind, machine, segments_at, sections_at, *counts, names_index = _HEADER.unpack(part(0, _HEADER.size))
+    kind, segments_at, sections_at, *counts, names_index = _HEADER.unpack(part(0, _HEADER.size))
     if kind != _SHARED_OBJECT:
         raise foreign
     for offset, size in table(_SEGMENT, segments_at, *counts[:2]):
         part(offset, size)
     headers = table(_SECTION, sections_at, *counts[2:])
     names = bytes(part(*headers[names_index][2:])) if names_index < len(headers) else b""
-    sections = {
-        names[name:].partition(b"\0")[0].decode(errors="replace"): part(offset, size)
+    return {
+        names[name:].partition(b"\0")[0].decode(errors="replace"): slice(offset, offset + len(part(offset, size)))
         for name, section_type, offset, size in headers
         if section_type != _NO_BITS
     }
-    return Elf(_ARCHITECTURES.get(machine, f"machine type {machine}"), sections)

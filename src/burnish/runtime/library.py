@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from burnish.errors import LibraryError
-from burnish.runtime.elf import read_elf
-from burnish.runtime.manifest import CONSTANTS_SECTION, MANIFEST_SECTION, SOURCES_SECTION, Manifest
+from burnish.runtime.elf import find_sections
+from burnish.runtime.manifest import CONSTANTS_ALIGNMENT, CONSTANTS_SECTION, MANIFEST_SECTION, SOURCES_SECTION, Manifest
 
 
 class LibraryFile:
@@ -32,7 +32,10 @@ class LibraryFile:
             self._content = memoryview(mmap.mmap(self.descriptor, 0, prot=mmap.PROT_READ))
         except OSError as error:
             raise LibraryError(error.strerror or str(error), where=f"cannot read {path}") from error
-        self._sections = read_elf(self._content, where).sections
+        places = find_sections(self._content, where)
+        if table := places.get(CONSTANTS_SECTION):  # a linker may start it with padding
+            places[CONSTANTS_SECTION] = slice(table.start + -table.start % CONSTANTS_ALIGNMENT, table.stop)
+        self._sections = {name: self._content[place] for name, place in places.items()}
         if MANIFEST_SECTION not in self._sections:
             raise LibraryError("it is not a burnish library", where=where, fix="make one with `burnish compile`")
         self.manifest = Manifest.decode(bytes(self._sections[MANIFEST_SECTION]), where)

@@ -14,6 +14,7 @@ FORMAT_VERSION = 1
 MANIFEST_SECTION = ".burnish.manifest"
 SOURCES_SECTION = ".burnish.sources"
 CONSTANTS_SECTION = ".lrodata"  # linkers keep this one clear of code and data, which must stay within 2 GB
+CONSTANTS_ALIGNMENT = 4096
 
 
 @dataclass(frozen=True, slots=True)

@@ -99,17 +99,17 @@ def default_schedule(kernel: Kernel, target: Target) -> ContractionSchedule:
         max(nominal(product(extents(axes))), 1) for axes in (parts.batch, parts.rows, [parts.column], parts.depth)
     )
 
-    def cycles(tile: tuple[int, int]) -> tuple[float, int]:
-        """For one step of k over the whole output. Among equals, the tile that loads least of `b` wins."""
+    def cycles(tile: tuple[int, int]) -> tuple[float, int, int]:
+        """For one step of k over the whole output. Among equals the largest, then the tallest, loads least."""
         rows, vectors = tile
         tiles, panels = -(-m // rows), -(-n // (vectors * lanes))
         height = m / tiles
         step = max(height * vectors, FMA_IN_FLIGHT, (height + vectors) / LOADS_PER_FMA) + (height + vectors) / 8
-        return round(tiles * panels * step / (m * n / lanes), 1), -rows
+        return round(tiles * panels * step / (m * n / lanes), 1), -rows * vectors, -rows
 
     # Besides the accumulators, registers hold one row of the panel and two elements of `a`.
     tiles_that_fit = [
-        (r, v) for r in range(1, 7) for v in range(1, 9) if r * v + v + min(r, 2) - (v > 2) <= target.registers
+        (r, v) for r in range(1, 7) for v in (1, 2, 3, 4, 6, 8) if r * v + v + min(r, 2) - (v > 2) <= target.registers
     ]
     rows, vectors = min((tile for tile in tiles_that_fit if tile[0] <= m), key=cycles)
 

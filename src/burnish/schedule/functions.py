@@ -6,7 +6,7 @@ exp gives 0 for results below 2e-38, so that no slow subnormal number arises.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from burnish.ir.expr import Expr, Op, cast, const, op, select
 from burnish.ir.node import Node
@@ -15,17 +15,15 @@ from burnish.ir.scalars import FLOAT32, INT32
 _EXP = (1.0, 1.0, 0.49999994, 0.16666521, 0.04166839, 0.008368735, 0.001381456)  # for |x| <= ln(2) / 2
 _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
 
-# x * P(x*x) / Q(x*x), up to where the function rounds to 1
+# erfc(x) is (1 + x * P(x)) ** -8
 _ERF = (
-    (1.1283791, 0.18966761, 0.052668188, 0.0037383805, 0.00028506308, 2.0664688e-06),
-    (1.0, 0.50142133, 0.113819286, 0.014914346, 0.0011573847, 3.8270024e-05),
-    3.9,
+    *(0.14104739, 0.08952504, 0.024532964, 0.0034243446, 0.0011951068),
+    *(0.00045506746, -0.00012751302, 7.1823226e-05, -1.4024494e-05, 1.8988069e-06),
 )
-_TANH = (
-    (1.0, 0.13381027, 0.0034955891, 2.0609097e-05, 1.3354681e-08),
-    (1.0, 0.46714342, 0.025876986, 0.00032856365, 7.776567e-07),
-    9.0,
-)
+
+# tanh(x) is x * P(x*x) / Q(x*x), up to 9, where it rounds to 1
+_TANH_P = (1.0, 0.13381027, 0.0034955891, 2.0609097e-05, 1.3354681e-08)
+_TANH_Q = (1.0, 0.46714342, 0.025876986, 0.00032856365, 7.776567e-07)
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -51,17 +49,24 @@ def _exp(x: Expr) -> Expr:
     return _polynomial(r, [2 * coefficient for coefficient in _EXP]) * scale
 
 
-def _saturating(numerator: Sequence[float], denominator: Sequence[float], limit: float) -> Callable[[Expr], Expr]:
-    def function(x: Expr) -> Expr:
-        square = x * x
-        ratio = x * _polynomial(square, numerator) / _polynomial(square, denominator)
-        # Beyond the limit x itself is clamped, to exactly 1 or -1: GELU multiplies any excess by x.
-        return _between(select(square >= limit * limit, x, ratio), -1, 1)
+def _erf(x: Expr) -> Expr:
+    """u / (1 + u), where 1 + u is 1 / erfc. That is accurate near 0, and near 1, where GELU subtracts it from 1."""
+    size = op("min", op("abs", x), 4.1)
+    u = size * _polynomial(size, _ERF)
+    for _ in range(3):
+        u = u * (u + 2)  # (1 + u)**2 - 1
+    sign = cast(x, INT32, keep_bits=True) & -(2**31)
+    return cast(cast(u / (u + 1), INT32, keep_bits=True) | sign, FLOAT32, keep_bits=True)
 
-    return function
+
+def _tanh(x: Expr) -> Expr:
+    square = x * x
+    ratio = x * _polynomial(square, _TANH_P) / _polynomial(square, _TANH_Q)
+    # Beyond 9, x itself is clamped, to exactly 1 or -1: GELU multiplies any excess by x.
+    return _between(select(square >= 81, x, ratio), -1, 1)
 
 
-_FUNCTIONS = {"exp": _exp, "erf": _saturating(*_ERF), "tanh": _saturating(*_TANH)}
+_FUNCTIONS = {"exp": _exp, "erf": _erf, "tanh": _tanh}
 
 
 def expand_function(node: Node) -> Expr | None:

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+SUITE_VENV ?= .venv-suite
+BIN = $(VENV)/bin
+
+.PHONY: demo test test-all lint benchmark
+
+demo: $(VENV)/.dev
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n auto -m "not slow"
+
+test-all: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n auto
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# Exporting the suite needs PyTorch, so it has an environment of its own.
+benchmark: $(SUITE_VENV)/.suite
+	$(SUITE_VENV)/bin/python benchmarks/run.py $(ARGS)
+
+# The stamp file is named after the extra that it installs.
+$(VENV)/.dev $(SUITE_VENV)/.suite: pyproject.toml
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q -e ".[$(subst .,,$(@F))]"
+	touch $@

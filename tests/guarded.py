@@ -1,0 +1,86 @@
+"""Runs a model with every tensor, intermediates too, against a page that faults, to catch vectors that overrun."""
+
+import ctypes
+import mmap
+import random
+from dataclasses import replace
+
+import numpy as np
+
+from burnish.backends import native
+from burnish.ir.graph import Port
+from burnish.ir.program import Arena
+from burnish.model import CompiledModel
+from burnish.options import Options
+from burnish.pipeline import plan
+from burnish.runtime.session import _tensors
+from burnish.runtime.signature import DTYPE_CODES
+from burnish.schedule.contraction import ContractionSchedule
+from burnish.schedule.families import default_schedule
+from burnish.schedule.nest import NestSchedule
+from burnish.schedule.row import RowSchedule
+from burnish.target import find_target
+
+CANARY = 0xFF  # as a float, NaN: reading what was never written shows too
+
+
+def guarded_array(shape, dtype, at_end):
+    """An array that ends, or else starts, at an inaccessible page, and the canaries on its other side."""
+    size = int(np.prod(shape)) * dtype.itemsize
+    inner = (size // mmap.PAGESIZE + 1) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
+    for offset in (0, mmap.PAGESIZE + inner):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), mmap.PAGESIZE, 0) == 0
+    usable = memory[mmap.PAGESIZE : mmap.PAGESIZE + inner]
+    usable[:] = CANARY
+    data, canaries = (usable[inner - size :], usable[: inner - size]) if at_end else (usable[:size], usable[size:])
+    return data.view(dtype).reshape(shape), canaries
+
+
+def random_scheduler(seed):
+    choose = random.Random(seed).choice
+
+    def schedule(kernel, target):
+        lanes, flag = choose([1, 2, 4, 8, 8, 16]), lambda: choose([False, True])
+        if kernel.stage.family == "scatter":
+            return default_schedule(kernel, target)
+        if kernel.stage.family == "contraction" and choose([True] * 4 + [False]):
+            sizes = choose([1, 2, 3]), choose([1, 2, 3, 5, 6]), choose([1, 2, 7])
+            return ContractionSchedule(lanes, *sizes, flag(), choose([1, 2, 4]), flag(), flag())
+        if kernel.stage.inner_axes and choose([True, False]):
+            return RowSchedule(lanes, choose([1, 2, 3]), choose([1, 2, 5]), flag())
+        return NestSchedule(
+            lanes, choose([1, 2]), choose([1, 2, 3]), choose([1, 2, 99]), choose([1, 3]), choose([1, 4])
+        )
+
+    return schedule
+
+
+def plain_scheduler(kernel, target):
+    return NestSchedule()
+
+
+def run_guarded(model, feeds, scheduler=default_schedule, target=None):
+    program = plan(model, Options(), lambda *_: None)
+    graph = program.graph
+    exposed = tuple(Port(tensor.name, tensor) for tensor in program.arena.slots)
+    program = replace(program, graph=replace(graph, outputs=graph.outputs + exposed), arena=Arena())
+    compiled = CompiledModel(native.build(program, target or find_target("native", 3), scheduler, "model", None))
+    session = compiled.session(threads=3)
+    unguarded = session.run(None, feeds)
+
+    def described(arrays):
+        return _tensors(arrays, [DTYPE_CODES[array.dtype.name] for array in arrays]), len(arrays)
+
+    for at_end in (True, False):
+        given = [feeds[info.name] for info in compiled.inputs]
+        inputs = [guarded_array(array.shape, array.dtype, at_end)[0] for array in given]
+        for copy, array in zip(inputs, given, strict=True):
+            copy[...] = array
+        outputs, canaries = zip(*(guarded_array(a.shape, a.dtype, at_end) for a in unguarded), strict=True)
+        session._handle.library.call("session_run", session._handle.pointer, *described(inputs), *described(outputs))
+        assert all((rest == CANARY).all() for rest in canaries)
+        assert [a.tobytes() for a in outputs[: len(graph.outputs)]] == [
+            a.tobytes() for a in unguarded[: len(graph.outputs)]
+        ]
+    return unguarded[: len(graph.outputs)]
