@@ -1,4 +1,4 @@
-"""The benchmark suite: where each model comes from, and the inputs that it is timed on.
+"""The benchmark's models: where each comes from, and the inputs that it is timed on.
 
 `python benchmarks/suite.py FOLDER [NAME ...]` fetches or exports the models that FOLDER lacks.
 """
@@ -15,48 +15,86 @@ from pathlib import Path
 import numpy as np
 
 Feeds = dict[str, np.ndarray]
+Free = dict[str, dict[int, str]]  # for each input, the names of the axes that stay free
 
 
-def image() -> Feeds:
-    pixels = np.random.default_rng(0).standard_normal((1, 3, 224, 224))
-    return {"pixel_values": pixels.astype(np.float32)}
+def floats(name: str, *shape: int) -> Feeds:
+    return {name: np.random.default_rng(0).standard_normal(shape).astype(np.float32)}
 
 
-def tokens(length: int, *, types: bool = True) -> Feeds:
-    ids = np.random.default_rng(0).integers(1000, 30000, (1, length), dtype=np.int64)
+def tokens(length: int, *, batch: int = 1, types: bool = True) -> Feeds:
+    ids = np.random.default_rng(0).integers(1000, 30000, (batch, length), dtype=np.int64)
     feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
     return feeds | {"token_type_ids": np.zeros_like(ids)} if types else feeds
 
 
-def export(network, feeds: Feeds, path: Path, **options) -> None:
-    """Write the network's first output as a function of `feeds`, weights included, to one file."""
+def targets(length: int) -> Feeds:
+    return {"decoder_input_ids": tokens(length)["input_ids"]}
+
+
+def past(length: int, layers: int = 6) -> Feeds:
+    """distilgpt2's key/value cache."""
+    return {f"past_{n}": floats("x", 1, 12, length, 64)["x"] for n in range(2 * layers)}
+
+
+def export(network, feeds: Feeds, path: Path, call: Callable, *, dynamo: bool = True, free: Free | None = None) -> None:
+    """Write `call(network, **feeds)`, weights included, to one file."""
     import torch
 
-    class FirstOutput(torch.nn.Module):
+    class Wrapper(torch.nn.Module):
         def __init__(self):
             super().__init__()
             self.network = network
 
         def forward(self, *values):
-            return self.network(**dict(zip(feeds, values, strict=True)), **options)[0]
+            return call(self.network, **dict(zip(feeds, values, strict=True)))
 
-    arguments = tuple(map(torch.from_numpy, feeds.values()))
+    if free and dynamo:
+        axes = {"dynamic_shapes": (tuple(free.get(name) for name in feeds),)}
+    else:
+        axes = {"dynamic_axes": free}
     torch.onnx.export(
-        FirstOutput().eval(),
-        arguments,
+        Wrapper().eval(),
+        tuple(map(torch.from_numpy, feeds.values())),
         path,
         input_names=list(feeds),
         output_names=["output"],
-        opset_version=20,
+        opset_version=20 if dynamo else 17,
+        dynamo=dynamo,
         external_data=False,
         verbose=False,
+        **axes,
     )
 
 
-def pretrained(kind: str, repository: str, feeds: Feeds, path: Path, **options) -> None:
+def first_output(network, **inputs):
+    return network(**inputs)[0]
+
+
+def without_cache(network, **inputs):
+    return network(**inputs, use_cache=False)[0]
+
+
+def classes_and_boxes(network, **inputs):
+    return tuple(network(**inputs)[:2])
+
+
+def with_cache(network, input_ids, attention_mask, **keys_and_values):
+    """The last position's logits, then the longer cache."""
     import transformers
 
-    export(getattr(transformers, kind).from_pretrained(repository), feeds, path, **options)
+    cache, tensors = transformers.DynamicCache(), list(keys_and_values.values())
+    for layer in range(len(tensors) // 2):
+        cache.update(*tensors[2 * layer : 2 * layer + 2], layer)
+    result = network(input_ids, attention_mask=attention_mask, past_key_values=cache, use_cache=True, logits_to_keep=1)
+    return result.logits, *(each for layer in result.past_key_values.layers for each in (layer.keys, layer.values))
+
+
+def pretrained(kind: str, repository: str, feeds: Feeds, path: Path, call: Callable = first_output, **how) -> None:
+    import torch
+    import transformers
+
+    export(getattr(transformers, kind).from_pretrained(repository, dtype=torch.float32), feeds, path, call, **how)
 
 
 def seeded_mobilenet(feeds: Feeds, path: Path) -> None:
@@ -72,7 +110,7 @@ def seeded_mobilenet(feeds: Feeds, path: Path) -> None:
             layer.momentum = 1.0
     with torch.no_grad():
         network.train()(torch.randn(8, 3, 224, 224))
-    export(network, feeds, path)
+    export(network, feeds, path, first_output)
 
 
 def published(repository: str, file: str, feeds: Feeds, path: Path) -> None:
@@ -88,38 +126,77 @@ class Entry:
     dims: dict[str, int] = field(default_factory=dict)
 
 
+IMAGE = partial(floats, "pixel_values", 1, 3, 224, 224)
+TEXT = partial(tokens, 64, types=False)
 CLASSIFIER = partial(pretrained, "AutoModelForImageClassification")
+GENERATOR = partial(pretrained, "AutoModelForCausalLM")
+MINILM = partial(published, "Xenova/all-MiniLM-L6-v2")
+MINILM_DIMS = {"batch_size": 1, "sequence_length": 128}
+FREE_TEXT = {"input_ids": {1: "length"}, "attention_mask": {1: "length"}}
+
 SUITE = {
-    "resnet18": Entry(partial(CLASSIFIER, "microsoft/resnet-18"), image),
-    "resnet50": Entry(partial(CLASSIFIER, "microsoft/resnet-50"), image),
-    "mobilenetv2": Entry(seeded_mobilenet, image),
-    "minilm": Entry(
-        partial(published, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
-        partial(tokens, 128),
-        {"batch_size": 1, "sequence_length": 128},
-    ),
+    "resnet18": Entry(partial(CLASSIFIER, "microsoft/resnet-18"), IMAGE),
+    "resnet50": Entry(partial(CLASSIFIER, "microsoft/resnet-50"), IMAGE),
+    "mobilenetv2": Entry(seeded_mobilenet, IMAGE),
+    "minilm": Entry(partial(MINILM, "onnx/model.onnx"), partial(tokens, 128), MINILM_DIMS),
     "bert": Entry(partial(pretrained, "AutoModel", "google-bert/bert-base-uncased"), partial(tokens, 128)),
-    "vit": Entry(partial(CLASSIFIER, "google/vit-base-patch16-224"), image),
-    "distilgpt2": Entry(
-        partial(pretrained, "AutoModelForCausalLM", "distilbert/distilgpt2", use_cache=False),
-        partial(tokens, 64, types=False),
+    "vit": Entry(partial(CLASSIFIER, "google/vit-base-patch16-224"), IMAGE),
+    "distilgpt2": Entry(partial(GENERATOR, "distilbert/distilgpt2", call=without_cache), TEXT),
+}
+
+# Other kinds of model, each from both of PyTorch's exporters, with its lengths free where it has any.
+_OTHERS = {
+    "whisper": (
+        partial(pretrained, "AutoModelForSpeechSeq2Seq", "openai/whisper-tiny", call=without_cache),
+        lambda: floats("input_features", 1, 80, 3000) | targets(16),
+        {"decoder_input_ids": {1: "targets"}},
+    ),
+    "wav2vec2": (
+        partial(pretrained, "AutoModelForCTC", "facebook/wav2vec2-base-960h"),
+        partial(floats, "input_values", 1, 32000),
+        {"input_values": {1: "samples"}},
+    ),
+    "detr": (
+        partial(pretrained, "AutoModelForObjectDetection", "facebook/detr-resnet-50", call=classes_and_boxes),
+        partial(floats, "pixel_values", 1, 3, 320, 416),
+        None,
+    ),
+    "t5": (
+        partial(pretrained, "AutoModelForSeq2SeqLM", "google-t5/t5-small", call=without_cache),
+        lambda: TEXT() | targets(16),
+        FREE_TEXT | {"decoder_input_ids": {1: "targets"}},
+    ),
+    "dinov2": (partial(pretrained, "AutoModel", "facebook/dinov2-small"), IMAGE, None),
+    "smollm2": (partial(GENERATOR, "HuggingFaceTB/SmolLM2-135M-Instruct", call=without_cache), TEXT, FREE_TEXT),
+}
+OTHERS = {
+    f"{name}-{exporter}": Entry(partial(write, dynamo=exporter == "dynamo", free=free), feeds)
+    for name, (write, feeds, free) in _OTHERS.items()
+    for exporter in ("dynamo", "script")
+}
+
+FREE_CACHE = {"input_ids": {1: "length"}, "attention_mask": {1: "total"}} | {name: {2: "past"} for name in past(0)}
+MODELS = {
+    **SUITE,
+    **OTHERS,
+    "minilm-int8": Entry(partial(MINILM, "onnx/model_quantized.onnx"), partial(tokens, 128), MINILM_DIMS),
+    "distilgpt2-cache": Entry(
+        partial(GENERATOR, "distilbert/distilgpt2", call=with_cache, free=FREE_CACHE),
+        lambda: tokens(3, types=False) | {"attention_mask": np.ones((1, 8), np.int64)} | past(5),
     ),
 }
 
 
-def fetch(name: str, folder: Path) -> Path:
-    """The model's file in `folder`, made if it is not there, with its inputs beside it as .npz."""
-    path = folder / f"{name}.onnx"
-    entry = SUITE[name]
+def fetch(name: str, folder: Path) -> None:
+    path, entry = folder / f"{name}.onnx", MODELS[name]
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             entry.write(entry.feeds(), Path(scratch) / path.name)
             os.replace(Path(scratch) / path.name, path)
-    np.savez(path.with_suffix(".npz"), **entry.feeds())
-    return path
 
 
 if __name__ == "__main__":
-    for model in sys.argv[2:] or SUITE:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    for model in sys.argv[2:] or MODELS:
         fetch(model, Path(sys.argv[1]))

@@ -36,6 +36,9 @@ _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
+# Taken along where this CPU has them: they fuse the multiply and add of integer products.
+_EXTRAS = {"avxvnni": "avx2", "avx512vnni": "avx512f"}  # each with the feature that it builds on
+
 # Within an architecture, each preset can run the code of those before it.
 PRESETS = {
     target.name: target
@@ -70,6 +73,7 @@ def _native() -> Target:
     best, caches = usable[-1], _data_caches()
     return replace(
         best,
+        features=(*best.features, *(x for x, base in _EXTRAS.items() if present.get(x) and base in best.features)),
         l1_bytes=caches.get(1, best.l1_bytes),
         l2_bytes=caches.get(2, best.l2_bytes),
         tune_cpu=binding.get_host_cpu_name(),

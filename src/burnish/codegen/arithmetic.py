@@ -86,10 +86,13 @@ def _dot2(out: Writer, a: Value, b: Value) -> Value:
         head = out.declare(a.type, f"llvm.x86.{name}", [pair.type for pair in pairs])
         return out.like(f"{head}({pairs[0]}, {pairs[1]})", a)
 
-    def halves(x: Value) -> list[Value]:
-        return [convert(out, convert(out, out.binary("lshr", x, literal(n, INT32)), INT16), INT32) for n in (0, 16)]
+    def times(shift: int) -> Value:
+        x, y = (convert(out, out.binary("lshr", each, literal(shift, INT32)), INT16) for each in (a, b))
+        if "neon" in out.features and a.lanes == 4:  # left to itself, LLVM widens first and multiplies in 32 bits
+            return out.like(f"{out.declare(a.type, 'llvm.aarch64.neon.smull.v4i32', [x.type, y.type])}({x}, {y})", a)
+        return out.binary("mul", convert(out, x, INT32), convert(out, y, INT32))
 
-    return out.binary("add", *(out.binary("mul", x, y) for x, y in zip(halves(a), halves(b), strict=True)))
+    return out.binary("add", times(0), times(16))
 
 
 def _convert_bfloat16(out: Writer, value: Value, dtype: DType) -> Value:

@@ -10,7 +10,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
@@ -38,7 +37,7 @@ class Timing:
     runs: int
 
 
-class Worker:
+class _Worker:
     """One engine in a process of its own, which has given its first result."""
 
     def __init__(self, entrant: Entrant, feeds: Feeds, stack: ExitStack) -> None:
@@ -48,12 +47,10 @@ class Worker:
         kinds = [(name, array.dtype.name, array.shape) for name, array in feeds.items()]
         job = json.dumps(asdict(entrant) | {"inputs": inputs, "kinds": kinds}, default=str)
         command = [sys.executable, "-P", "-m", "burnish.comparison.worker"]
-        started = time.perf_counter()
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         stack.enter_context(self.process)
         stack.callback(self.process.kill)
-        self.peak_bytes: int = self.ask(job)
-        self.first_result_s = time.perf_counter() - started
+        self.ask(job)
 
     def ask(self, line: str) -> Any:
         assert self.process.stdin is not None and self.process.stdout is not None
@@ -70,7 +67,7 @@ class Worker:
 
 def race(entrants: Sequence[Entrant], feeds: Feeds, rounds: int, round_s: float) -> list[Timing]:
     with ExitStack() as stack:
-        workers = [Worker(entrant, feeds, stack) for entrant in entrants]
+        workers = [_Worker(entrant, feeds, stack) for entrant in entrants]
         times: list[list[float]] = [[] for _ in entrants]
         for _ in range(rounds):
             for worker, own in zip(workers, times, strict=True):

@@ -3,7 +3,6 @@
 import ctypes
 import json
 import os
-import re
 import signal
 import sys
 import time
@@ -35,7 +34,7 @@ def main() -> None:
     except BurnishError as error:
         reply(str(error))
         return
-    reply(1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]))
+    reply([])
     for line in sys.stdin:
         run()  # the other engines have had the caches
         times: list[float] = []

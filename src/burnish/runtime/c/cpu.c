@@ -5,43 +5,45 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 
-enum { EBX = 1, ECX = 2 };
+enum { EAX, EBX, ECX };
 enum { OSXSAVE_BIT = 27, AVX_STATE = 0x06, AVX512_STATE = 0xe6 };
 
 static const struct {
     const char *name;
-    unsigned leaf, reg, bit, state; /* `state`: the registers that the operating system must save */
+    unsigned leaf, subleaf, reg, bit, state; /* `state`: the registers that the operating system must save */
 } cpu_features[] = {
-    {"sse3", 1, ECX, 0, 0},
-    {"ssse3", 1, ECX, 9, 0},
-    {"sse4.1", 1, ECX, 19, 0},
-    {"sse4.2", 1, ECX, 20, 0},
-    {"popcnt", 1, ECX, 23, 0},
-    {"avx", 1, ECX, 28, AVX_STATE},
-    {"fma", 1, ECX, 12, AVX_STATE},
-    {"f16c", 1, ECX, 29, AVX_STATE},
-    {"avx2", 7, EBX, 5, AVX_STATE},
-    {"bmi", 7, EBX, 3, 0},
-    {"bmi2", 7, EBX, 8, 0},
-    {"avx512f", 7, EBX, 16, AVX512_STATE},
-    {"avx512dq", 7, EBX, 17, AVX512_STATE},
-    {"avx512bw", 7, EBX, 30, AVX512_STATE},
-    {"avx512vl", 7, EBX, 31, AVX512_STATE},
+    {"sse3", 1, 0, ECX, 0, 0},
+    {"ssse3", 1, 0, ECX, 9, 0},
+    {"sse4.1", 1, 0, ECX, 19, 0},
+    {"sse4.2", 1, 0, ECX, 20, 0},
+    {"popcnt", 1, 0, ECX, 23, 0},
+    {"avx", 1, 0, ECX, 28, AVX_STATE},
+    {"fma", 1, 0, ECX, 12, AVX_STATE},
+    {"f16c", 1, 0, ECX, 29, AVX_STATE},
+    {"avx2", 7, 0, EBX, 5, AVX_STATE},
+    {"bmi", 7, 0, EBX, 3, 0},
+    {"bmi2", 7, 0, EBX, 8, 0},
+    {"avxvnni", 7, 1, EAX, 4, AVX_STATE},
+    {"avx512f", 7, 0, EBX, 16, AVX512_STATE},
+    {"avx512dq", 7, 0, EBX, 17, AVX512_STATE},
+    {"avx512bw", 7, 0, EBX, 30, AVX512_STATE},
+    {"avx512vl", 7, 0, EBX, 31, AVX512_STATE},
+    {"avx512vnni", 7, 0, ECX, 11, AVX512_STATE},
 };
 
-static bool cpuid_bit(unsigned leaf, unsigned reg, unsigned bit) {
+static bool cpuid_bit(unsigned leaf, unsigned subleaf, unsigned reg, unsigned bit) {
     unsigned r[4];
-    return __get_cpuid_count(leaf, 0, &r[0], &r[1], &r[2], &r[3]) && (r[reg] >> bit & 1);
+    return __get_cpuid_count(leaf, subleaf, &r[0], &r[1], &r[2], &r[3]) && (r[reg] >> bit & 1);
 }
 
 static bool has_feature(const char *name) {
     for (size_t i = 0; i < sizeof cpu_features / sizeof *cpu_features; i++) {
         if (strcmp(cpu_features[i].name, name) != 0) continue;
         unsigned saved = 0, high;
-        if (cpu_features[i].state && cpuid_bit(1, ECX, OSXSAVE_BIT))
+        if (cpu_features[i].state && cpuid_bit(1, 0, ECX, OSXSAVE_BIT))
             __asm__ volatile("xgetbv" : "=a"(saved), "=d"(high) : "c"(0));
         return (saved & cpu_features[i].state) == cpu_features[i].state &&
-               cpuid_bit(cpu_features[i].leaf, cpu_features[i].reg, cpu_features[i].bit);
+               cpuid_bit(cpu_features[i].leaf, cpu_features[i].subleaf, cpu_features[i].reg, cpu_features[i].bit);
     }
     return false;
 }

@@ -1,0 +1,61 @@
+"""The published MiniLM, and the package as users install it."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from huggingface_hub import hf_hub_download
+from models import assert_same, dense, normal, reference
+
+import burnish
+from burnish.comparison.accuracy import relative_error
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parent.parent
+
+
+def minilm(file):
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}")
+
+
+def sentences(batch, length):
+    random = np.random.default_rng([batch, length])
+    mask = np.arange(length) < random.integers(1, length + 1, (batch, 1))
+    ids = random.integers(1000, 30000, (batch, length))
+    return {"input_ids": ids * mask, "attention_mask": mask.astype(np.int64), "token_type_ids": ids % 2}
+
+
+def test_one_library_of_minilm_serves_every_batch_and_length():
+    model, session = onnx.load(minilm("model.onnx")), burnish.compile(minilm("model.onnx")).session()
+    for size in [(1, 1), (32, 1), (1, 2), (5, 17), (1, 37), (8, 64), (31, 23), (3, 255), (1, 512), (32, 512)]:
+        feeds = sentences(*size)
+        assert relative_error(session.run(None, feeds)[0], reference(model, feeds)[0]) < 1e-4
+    with pytest.raises(burnish.InputError, match=r"sequence_length = 513.*min\(512"):
+        session.run(None, sentences(1, 513))
+
+
+def test_quantised_minilm_is_as_close_to_its_float_original_as_onnxruntime_gets():
+    feeds = sentences(4, 48)
+    (want,), (theirs,) = (reference(onnx.load(minilm(file)), feeds) for file in ("model.onnx", "model_quantized.onnx"))
+    (ours,) = burnish.compile(minilm("model_quantized.onnx")).session().run(None, feeds)
+    assert np.linalg.norm(ours - want) < 1.1 * np.linalg.norm(theirs - want) < 0.3 * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_installed_package_compiles_and_runs_a_model(tmp_path, source):
+    def run(*command):
+        subprocess.run(command, cwd=tmp_path, check=True)
+
+    run(sys.executable, "-m", "venv", "env")
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--wheel", "--outdir", ".", ROOT)
+    run("env/bin/pip", "install", "-q", *(tmp_path.glob("*.whl") if source == "wheel" else [f"git+{ROOT.as_uri()}"]))
+    assert list(tmp_path.glob("env/lib/*/site-packages/burnish/py.typed"))
+    onnx.save(dense(), tmp_path / "model.onnx")
+    np.savez(tmp_path / "in.npz", x=normal(3, 24))
+    run("env/bin/burnish", "compile", "model.onnx", "-o", "model.so")
+    run("env/bin/burnish", "run", "model.so", "--inputs", "in.npz", "-o", "out.npz")
+    assert_same([np.load(tmp_path / "out.npz")["y"]], reference(dense(), {"x": normal(3, 24)}))
