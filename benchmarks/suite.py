@@ -49,10 +49,7 @@ def export(network, feeds: Feeds, path: Path, call: Callable, *, dynamo: bool = 
         def forward(self, *values):
             return call(self.network, **dict(zip(feeds, values, strict=True)))
 
-    if free and dynamo:
-        axes = {"dynamic_shapes": (tuple(free.get(name) for name in feeds),)}
-    else:
-        axes = {"dynamic_axes": free}
+    axes = {"dynamic_shapes": (tuple(map(free.get, feeds)),)} if free and dynamo else {"dynamic_axes": free}
     torch.onnx.export(
         Wrapper().eval(),
         tuple(map(torch.from_numpy, feeds.values())),
@@ -148,8 +145,8 @@ SUITE = {
 _OTHERS = {
     "whisper": (
         partial(pretrained, "AutoModelForSpeechSeq2Seq", "openai/whisper-tiny", call=without_cache),
-        lambda: floats("input_features", 1, 80, 3000) | targets(16),
-        {"decoder_input_ids": {1: "targets"}},
+        lambda: floats("input_features", 1, 80, 3000) | targets(16) | {"decoder_attention_mask": np.ones((1, 16), np.int64)},
+        {"decoder_attention_mask": {1: "targets"}, "decoder_input_ids": {1: "targets"}},
     ),
     "wav2vec2": (
         partial(pretrained, "AutoModelForCTC", "facebook/wav2vec2-base-960h"),

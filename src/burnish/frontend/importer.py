@@ -82,6 +82,7 @@ class _Importer:
     def __init__(self, file: ModelFile, custom: Mapping[str, Definition]) -> None:
         self.folder, self.custom = file.folder, custom
         self.builder = Builder()
+        self.unrounded: dict[Tensor | None, Tensor] = {}
         functions = {(qualified(f.domain, f.name), f.overload): f for f in file.proto.functions}
         self.functions = {key: function for key, function in functions.items() if key[0] not in custom}
 
@@ -122,7 +123,7 @@ class _Importer:
             attributes = {attribute.name: plain_value(attribute, self.folder) for attribute in node.attribute}
             halves = [tensor.dtype for tensor in arguments if tensor is not None and tensor.dtype in HALVES]
             context = self.context(node, attributes, scope)
-            return _in_floats(context, self.custom[kind], arguments, halves[:1] * len(node.output))
+            return self.in_floats(context, self.custom[kind], arguments, halves[:1] * len(node.output))
         if not self.is_supported(node):
             raise ModelError("it is not supported", where=where)
 
@@ -135,7 +136,26 @@ class _Importer:
         context = self.context(node, attributes, scope)
         if kind in EXACT_TYPES:
             return _as_list(OPERATORS[kind](context, *arguments))
-        return _in_floats(context, OPERATORS[kind], arguments, output_types(schema, arguments, len(node.output)))
+        return self.in_floats(context, OPERATORS[kind], arguments, output_types(schema, arguments, len(node.output)))
+
+    def in_floats(
+        self, context: Context, definition: Definition, arguments: Sequence[Tensor | None], types: Sequence[DType | None]
+    ) -> list[Tensor]:
+        """Apply a definition with float32 in place of the half types, and round the results whose `types` are those.
+
+        As in onnxruntime, the next operator that computes gets such a result as it was before the rounding.
+        """
+
+        def converted(tensor: Tensor, dtype: DType) -> Tensor:
+            return context.compute(tensor.shape, lambda i: cast(tensor[i], dtype))
+
+        widened = (self.unrounded.get(x) or (converted(x, FLOAT32) if x and x.dtype in HALVES else x) for x in arguments)
+        results = list(_as_list(definition(context, *widened)))
+        for place, (result, dtype) in enumerate(zip(results, types, strict=False)):
+            if dtype is not None and dtype in HALVES and result.dtype.kind == "f" and result.dtype != dtype:
+                results[place] = converted(result, dtype)
+                self.unrounded[results[place]] = result if result.dtype == FLOAT32 else converted(result, FLOAT32)
+        return results
 
     def context(self, node: NodeProto, attributes: Mapping[str, object], scope: _Scope) -> Context:
         origin = Origin(node.op_type, node_name(node), attributes, scope.caller)
@@ -168,22 +188,6 @@ class _Importer:
 
 def _as_list(result: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
     return [result] if isinstance(result, Tensor) else result
-
-
-def _in_floats(
-    context: Context, definition: Definition, arguments: Sequence[Tensor | None], types: Sequence[DType | None]
-) -> list[Tensor]:
-    """Apply a definition with float32 in place of the half types, and round the results whose `types` are those."""
-
-    def converted(tensor: Tensor, dtype: DType) -> Tensor:
-        return context.compute(tensor.shape, lambda i: cast(tensor[i], dtype))
-
-    widened = (converted(x, FLOAT32) if x is not None and x.dtype in HALVES else x for x in arguments)
-    results = list(_as_list(definition(context, *widened)))
-    for place, (result, dtype) in enumerate(zip(results, types, strict=False)):
-        if dtype is not None and dtype in HALVES and result.dtype.kind == "f" and result.dtype != dtype:
-            results[place] = converted(result, dtype)
-    return results
 
 
 def _output_ports(builder: Builder, ports: Iterable[Port]) -> tuple[Port, ...]:
