@@ -87,11 +87,14 @@ def with_cache(network, input_ids, attention_mask, **keys_and_values):
     return result.logits, *(each for layer in result.past_key_values.layers for each in (layer.keys, layer.values))
 
 
-def pretrained(kind: str, repository: str, feeds: Feeds, path: Path, call: Callable = first_output, **how) -> None:
+def pretrained(kind, repository, feeds: Feeds, path: Path, call=first_output, attention=None, **how) -> None:
     import torch
     import transformers
 
-    export(getattr(transformers, kind).from_pretrained(repository, dtype=torch.float32), feeds, path, call, **how)
+    network = getattr(transformers, kind).from_pretrained(
+        repository, dtype=torch.float32, attn_implementation=attention
+    )
+    export(network, feeds, path, call, **how)
 
 
 def seeded_mobilenet(feeds: Feeds, path: Path) -> None:
@@ -108,6 +111,18 @@ def seeded_mobilenet(feeds: Feeds, path: Path) -> None:
     with torch.no_grad():
         network.train()(torch.randn(8, 3, 224, 224))
     export(network, feeds, path, first_output)
+
+
+def detr(feeds: Feeds, path: Path, **how) -> None:
+    """DETR's published transformer on a published ResNet-50. Its own backbone needs timm and torchvision."""
+    import transformers
+
+    backbone = transformers.AutoBackbone.from_pretrained("microsoft/resnet-50", out_features=["stage4"])
+    config = transformers.DetrConfig(backbone_config=backbone.config, num_labels=91)
+    network = transformers.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50", config=config)
+    (own,) = (module for module in network.modules() if isinstance(module, type(backbone)))
+    assert not own.load_state_dict(backbone.state_dict(), strict=False).missing_keys
+    export(network, feeds, path, classes_and_boxes, **how)
 
 
 def published(repository: str, file: str, feeds: Feeds, path: Path) -> None:
@@ -145,7 +160,9 @@ SUITE = {
 _OTHERS = {
     "whisper": (
         partial(pretrained, "AutoModelForSpeechSeq2Seq", "openai/whisper-tiny", call=without_cache),
-        lambda: floats("input_features", 1, 80, 3000) | targets(16) | {"decoder_attention_mask": np.ones((1, 16), np.int64)},
+        lambda: (
+            floats("input_features", 1, 80, 3000) | targets(16) | {"decoder_attention_mask": np.ones((1, 16), np.int64)}
+        ),
         {"decoder_attention_mask": {1: "targets"}, "decoder_input_ids": {1: "targets"}},
     ),
     "wav2vec2": (
@@ -153,13 +170,9 @@ _OTHERS = {
         partial(floats, "input_values", 1, 32000),
         {"input_values": {1: "samples"}},
     ),
-    "detr": (
-        partial(pretrained, "AutoModelForObjectDetection", "facebook/detr-resnet-50", call=classes_and_boxes),
-        partial(floats, "pixel_values", 1, 3, 320, 416),
-        None,
-    ),
+    "detr": (detr, partial(floats, "pixel_values", 1, 3, 320, 416), None),
     "t5": (
-        partial(pretrained, "AutoModelForSeq2SeqLM", "google-t5/t5-small", call=without_cache),
+        partial(pretrained, "AutoModelForSeq2SeqLM", "google-t5/t5-small", call=without_cache, attention="eager"),
         lambda: TEXT() | targets(16),
         FREE_TEXT | {"decoder_input_ids": {1: "targets"}},
     ),

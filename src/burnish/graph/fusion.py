@@ -19,7 +19,7 @@ from burnish.graph.simplify import definitions, is_tangled
 from burnish.ir.expr import Expr, Guard, Load, Lookup, Reduce, Tensor
 from burnish.ir.graph import Graph, Stage, conditions
 from burnish.ir.index import Shape, Var, extents, is_affine, nominal, product
-from burnish.ir.node import find, substitute, walk
+from burnish.ir.node import find, substitute
 
 MAX_DEPTH = 64  # of a kernel's expression; passes recurse over it
 MAX_STAGES = 96  # in one kernel; each fusion rebuilds the whole expression
@@ -73,10 +73,10 @@ def _absorb(group: _Group, producer: Stage, row_extents: Shape | None) -> bool:
     if len(loads) != 1 or len(group.members) >= MAX_STAGES or reader.body.depth + producer.body.depth > MAX_DEPTH:
         return False
     (load,) = loads
-    if load not in walk(reader.body) or find(Lookup, load) or producer.region is not reader.region:
+    if load not in find(Load, reader.body) or find(Lookup, load) or producer.region is not reader.region:
         return False
-    reduced = any(load in walk(reduction) for reduction in reader.reductions)
-    guarded = any(load in walk(node.value) for node in find(Guard, reader.body))
+    reduced = any(load in reduction.descendants for reduction in reader.reductions)
+    guarded = any(load in find(Load, node.value) for node in find(Guard, reader.body))
     unused = tuple(axis for axis in reader.axes if axis not in load.free)
     row = group.row or unused
     per_row = (

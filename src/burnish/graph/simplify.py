@@ -7,7 +7,7 @@ from dataclasses import replace
 from burnish.ir.expr import Expr, Load, Lookup, Reduce, Tensor
 from burnish.ir.graph import Graph, Stage, conditions
 from burnish.ir.index import Pair
-from burnish.ir.node import Node, contains, walk
+from burnish.ir.node import Node, contains, find
 
 MAX_TANGLE = 2  # a view that nests more divisions than this has not simplified, and is copied
 
@@ -69,7 +69,7 @@ def _is_view(body: Expr) -> bool:
 
 def is_tangled(element: Expr) -> bool:
     nesting: dict[object, int] = {}
-    for node in walk(element):
+    for node in find(Node, element):
         below = max((nesting.get(child, 0) for child in node.children), default=0)
         nesting[node] = below + (isinstance(node, Pair) and bool(node.free))
     return nesting[element] > MAX_TANGLE

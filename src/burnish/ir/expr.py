@@ -395,8 +395,9 @@ def _on_indices(name: str, a: Index, b: Index = 0, *_: Index) -> Expr | None:
             return value_of(minimum(a, b))
         case "max":
             return value_of(maximum(a, b))
-        case "div" | "rem" if nonnegative(a) and nonnegative(b - 1):
-            return value_of(a // b if name == "div" else a % b)
+        case "div" | "rem" if nonnegative(b - 1):
+            quotient = maximum(a, 0) // b - maximum(-a, 0) // b  # rounded towards zero
+            return value_of(quotient if name == "div" else a - quotient * b)
         case "le" | "lt":
             margin = b - a - int(name == "lt")
             return TRUE if nonnegative(margin) else FALSE if nonnegative(-margin - 1) else None

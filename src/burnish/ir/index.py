@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
-from burnish.ir.node import Node, find, free_in, substitute
+from burnish.ir.node import Node, find, free_in, rewrite
 
 MAX_EXTENT = 2**40  # of one dimension, and the elements of one tensor
 NOMINAL_EXTENT = 128  # what heuristics take an unknown size to be
+SHORTEST_NOMINAL = 16
 
 
 class Symbolic(Node):
@@ -391,13 +392,19 @@ def is_affine(value: Index) -> bool:
 @lru_cache(maxsize=1 << 12)
 def nominal(value: Index, unknown: int = NOMINAL_EXTENT) -> int:
     """A typical value, for heuristics."""
-    if isinstance(value, int):
-        return value
-    guesses: dict[Atom, int] = dict.fromkeys(find(Ranged, value), 0)
-    guesses |= {symbol: min(max(unknown, symbol.low), symbol.high) for symbol in find(Symbol, value)}
-    guess = substitute(value, guesses)
-    assert isinstance(guess, int)
-    return guess
+
+    def guess(node: Node) -> int | None:
+        return min(max(unknown, node.low), node.high) if isinstance(node, Symbol) else None
+
+    # A length that a model divides by hundreds, as audio's is, is not a short one.
+    derived = {
+        part: max(nominal(part.left, unknown) // max(nominal(part.right, unknown), 1), SHORTEST_NOMINAL)
+        for part in find(Quotient, value)
+        if not part.free and not nonnegative(SHORTEST_NOMINAL * part.right - part.left)
+    }
+    result = rewrite(value, guess, dict.fromkeys(find(Ranged, value), 0) | derived)
+    assert isinstance(result, int)
+    return result
 
 
 def flatten(indices: Sequence[Index], shape: Sequence[Index]) -> Index:

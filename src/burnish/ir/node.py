@@ -55,6 +55,10 @@ class Node(metaclass=_Interned):
         """The width of the vector that the node stands for; 1 for a scalar."""
         return max((child.lanes for child in self._operands()), default=1)
 
+    @cached_property
+    def descendants(self) -> list[Node]:
+        return walk(*self.children)
+
     def _operands(self) -> Iterator[Node]:
         return (child for child in self.children if isinstance(child, Node))
 
@@ -80,11 +84,13 @@ def walk(*roots: object, into: Callable[[Node], bool] = lambda _: True) -> list[
 
 
 def find(kind: type[T], *roots: object) -> list[T]:
-    return [node for node in walk(*roots) if isinstance(node, kind)]
+    """Each distinct node of this kind under `roots`, operands first."""
+    nodes = (node for root in roots if isinstance(root, Node) for node in (*root.descendants, root))
+    return list({node: None for node in nodes if isinstance(node, kind)})
 
 
 def contains(kinds: type | tuple[type, ...], *roots: object) -> bool:
-    return any(isinstance(node, kinds) for node in walk(*roots))
+    return any(isinstance(node, kinds) for node in find(Node, *roots))
 
 
 def rewrite(root: T, rule: Callable[[Any], Any], given: Mapping[Any, Any] | None = None) -> T:

@@ -35,7 +35,7 @@ def default_schedule(kernel: Kernel, target: Target) -> NestSchedule:
     lanes = natural_lanes(stage, target, column.extent)
     if stage.family == "scatter":  # lanes may run together only if they are sure to hit different elements
         return NestSchedule(lanes if stride(stage.index[0], column) == 1 else 1)
-    terms = nominal(product(extents(stage.inner_axes)))
+    terms = max(nominal(product(extents(stage.inner_axes))), 1)
     rows = vectors = 1
     if stage.inner_axes:
         # Independent sums hide the adder's latency, and neighbouring windows share their loads.
@@ -44,7 +44,7 @@ def default_schedule(kernel: Kernel, target: Target) -> NestSchedule:
     elif len(walk(stage.body)) < 16 and nominal(column.extent) >= 4 * lanes:
         vectors = 2
     tiles = max(TASK_WORK // (terms * rows * vectors * lanes), 1)
-    row_tiles = tiles // nominal(blocks(column.extent, vectors * lanes) or 1) if nominal(column.extent) else 1
+    row_tiles = tiles // max(-(-nominal(column.extent) // (vectors * lanes)), 1)
     return NestSchedule(lanes, vectors, rows, tiles, max(row_tiles, 1), unroll=9)
 
 
