@@ -20,6 +20,7 @@ def compile(
     threads: int | None = None,
     name: str = "model",
     custom_ops: Mapping[str, Callable[..., Any]] | None = None,
+    exact: bool = False,
 ) -> CompiledModel:
     """Compile an ONNX model, given as a path, bytes or a ModelProto.
 
@@ -30,9 +31,10 @@ def compile(
         threads: The count to schedule for, and the sessions' default. Default: the usable cores.
         name: The prefix of every exported C symbol.
         custom_ops: The user's operators, by "domain.OpType", written with `burnish.expr`.
+        exact: Computes every convolution as a direct sum, with no Winograd transform.
     """
     from burnish.pipeline import compile_model
 
     return CompiledModel(
-        compile_model(model, Options(dims or {}, shapes or {}, target, threads, name, custom_ops or {}))
+        compile_model(model, Options(dims or {}, shapes or {}, target, threads, name, custom_ops or {}, exact))
     )

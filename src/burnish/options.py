@@ -20,4 +20,5 @@ class Options:
     threads: int | None = None
     name: str = "model"
     custom_ops: Mapping[str, Any] = field(default_factory=dict)
+    exact: bool = False
     values: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # inputs that become constants, and leave the list

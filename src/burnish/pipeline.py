@@ -14,6 +14,7 @@ from burnish.graph.kernels import extract_kernels
 from burnish.graph.layout import choose_layouts
 from burnish.graph.memory import plan_memory
 from burnish.graph.simplify import inline_views, remove_unused
+from burnish.graph.winograd import use_winograd
 from burnish.ir.graph import Graph
 from burnish.ir.printer import format_graph, format_program
 from burnish.ir.program import Program
@@ -24,20 +25,22 @@ from burnish.runtime.session import check_threads
 from burnish.schedule.families import default_schedule
 from burnish.target import find_target
 
-GRAPH_PASSES: dict[str, Callable[[Graph], Graph]] = {
-    "import": remove_unused,
-    "views": inline_views,
-    "families": classify,
-    "fuse": fuse,
-    "layout": choose_layouts,
-}
-PASSES = (*GRAPH_PASSES, "kernels", "memory")
+PASSES = ("import", "views", "families", "fuse", "winograd", "layout", "kernels", "memory")
 
 
 def plan(model: ModelSource, options: Options, show: Callable[[str, Graph | Program], None]) -> Program:
-    """Everything that does not depend on the target. `show` is given the IR after each pass."""
+    """Everything but the kernels' code. `show` is given the IR after each pass."""
+    target = find_target(options.target, options.threads)
+    graph_passes: list[Callable[[Graph], Graph]] = [
+        remove_unused,
+        inline_views,
+        classify,
+        fuse,
+        lambda graph: graph if options.exact else use_winograd(graph, target),
+        choose_layouts,
+    ]
     graph = import_model(read_model(model), options, custom_definitions(options.custom_ops))
-    for name, run in GRAPH_PASSES.items():
+    for name, run in zip(PASSES, graph_passes, strict=False):
         graph = run(graph)
         show(name, graph)
         verify_graph(graph)

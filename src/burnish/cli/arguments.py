@@ -22,6 +22,7 @@ Shape = Annotated[
 Target = Annotated[str, typer.Option(help="The CPU to compile for.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="Threads to use.", show_default="the usable cores")]
 Name = Annotated[str, typer.Option(help="The prefix of every exported C symbol.")]
+Exact = Annotated[bool, typer.Option("--exact", help="Compute convolutions as direct sums, with no Winograd.")]
 Inputs = Annotated[
     list[Path] | None, typer.Option("--inputs", metavar="FILE", help="An .npz file, or .npy or ONNX .pb files.")
 ]
@@ -40,10 +41,11 @@ def _assignments(flag: str, texts: list[str] | None, form: str, example: str) ->
     return values
 
 
-def options_from(dim: Dim, shape: Shape, target: str, threads: int | None, name: str) -> Options:
+def options_from(dim: Dim, shape: Shape, target: str, threads: int | None, name: str, exact: bool) -> Options:
     dims = _assignments("--dim", dim, "[0-9]+(:[0-9]+)?", "NAME=N or NAME=LO:HI")
     shapes = _assignments("--shape", shape, "([0-9]+(x[0-9]+)*)?", "INPUT=1x3x224x224")
-    return Options({key: (sizes[0], sizes[-1]) for key, sizes in dims.items()}, shapes, target, threads, name)
+    bounds = {key: (sizes[0], sizes[-1]) for key, sizes in dims.items()}
+    return Options(bounds, shapes, target, threads, name, exact=exact)
 
 
 def is_library(path: Path) -> bool:
@@ -66,5 +68,5 @@ def opened(path: Path, options: Options) -> CompiledModel:
     if not is_library(path):
         return compiled(path, options)
     if options != Options(threads=options.threads):
-        raise typer.BadParameter("--dim, --shape, --target and --name apply to a model, and this is a library")
+        raise typer.BadParameter("options other than --threads apply to a model, and this is a library")
     return CompiledModel(LibraryFile(path))

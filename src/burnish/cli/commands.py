@@ -12,6 +12,7 @@ import typer
 from burnish.cli import reports
 from burnish.cli.arguments import (
     Dim,
+    Exact,
     Inputs,
     Json,
     Name,
@@ -69,11 +70,12 @@ def compile_command(
     target: Target = "native",
     threads: Threads = None,
     name: Name = "model",
+    exact: Exact = False,
 ) -> None:
     """Compile a model into a library, and write its C header beside it."""
     start = time.perf_counter()
     _refuse_overwriting(output, model)
-    result = compiled(model, options_from(dim, shape, target, threads, name))
+    result = compiled(model, options_from(dim, shape, target, threads, name, exact))
     result.export_library(output)
     manifest = manifest_of(result)
     summary = f"{len(manifest.kernels)} kernels for {manifest.target}, {output.stat().st_size / 1e6:.1f} MB"
@@ -93,10 +95,11 @@ def run(
     target: Target = "native",
     threads: Threads = None,
     name: Name = "model",
+    exact: Exact = False,
 ) -> None:
     """Run a model or a library once. The outputs are written in the graph's order."""
     _refuse_overwriting(output, source, *(inputs or ()))
-    model = opened(source, options_from(dim, shape, target, threads, name))
+    model = opened(source, options_from(dim, shape, target, threads, name, exact))
     if model.inputs and not inputs:
         raise typer.BadParameter(f"the model needs {[info.name for info in model.inputs]}", param_hint="--inputs")
     feeds = read_inputs(inputs, [info.name for info in model.inputs]) if inputs else {}
@@ -141,6 +144,7 @@ def bench(
     target: Target = "native",
     threads: Threads = None,
     name: Name = "model",
+    exact: Exact = False,
     as_json: Json = False,
 ) -> None:
     """Time a model or a library, alone or against its peers."""
@@ -149,7 +153,7 @@ def bench(
         check_peer(peer)
     if peers and is_library(source) and against is None:
         raise typer.BadParameter("the peers cannot run a library: name its model with --against", param_hint="--vs")
-    options = options_from(dim, shape, target, threads, name)
+    options = options_from(dim, shape, target, threads, name, exact)
     model = opened(source, options)
     feeds = _feeds(model, inputs, 1, 128, 224, 1)
     with model.session(threads) as session:
@@ -187,10 +191,11 @@ def inspect(
     target: Target = "native",
     threads: Threads = None,
     name: Name = "model",
+    exact: Exact = False,
     as_json: Json = False,
 ) -> None:
     """Show the inputs, outputs and kernels of a model or a library, or print its IR or code."""
-    options = options_from(dim, shape, target, threads, name)
+    options = options_from(dim, shape, target, threads, name, exact)
     texts = {}
     if after:
         if is_library(source):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from burnish.ir.expr import Expr, Inside, Load, Reduce, Value
+from burnish.ir.expr import Choose, Expr, Inside, Load, Reduce, Value
 from burnish.ir.graph import Stage
 from burnish.ir.index import Index, Quotient, Var, long_division, nonnegative, stride
 from burnish.ir.node import Node, find, walk
@@ -38,7 +38,7 @@ def split_axes(stage: Stage) -> Stage:
 
 
 def _divided_axis(stage: Stage) -> tuple[Var, Index, Index] | None:
-    for quotient in find(Quotient, stage.body, *stage.index):
+    for quotient in find(Quotient, *stage.parts):
         for axis in stage.axes + stage.inner_axes:
             if step := stride(quotient.left, axis):
                 size, misfit = long_division(quotient.right, step)
@@ -63,10 +63,10 @@ def merge_axes(stage: Stage) -> Stage:
 
 def _contiguous_pair(stage: Stage) -> tuple[Var, Var] | None:
     indices = list(stage.index)
-    for node in walk(stage.body, *stage.index):
+    for node in walk(*stage.parts):
         if isinstance(node, Load):
             indices += node.indices
-        elif isinstance(node, Inside | Value):
+        elif isinstance(node, Inside | Value | Choose):
             indices.append(node.index)
     for high, low in (*pairwise(stage.outer_axes), *pairwise(stage.inner_axes)):
         steps = ((stride(index, high), stride(index, low)) for index in indices)

@@ -93,7 +93,7 @@ def _absorb(group: _Group, producer: Stage, row_extents: Shape | None) -> bool:
     family, element = reader.family, producer.at(load.indices)
     if producer.family == "map":
         # A contraction's operands stay plain loads. A window takes its padding in, which costs only a branch.
-        legal = (once and not (reduced and family == "contraction")) or (family == "window" and _is_padding(element))
+        legal = (once and not (reduced and family == "contraction")) or (family == "window" and is_padding(element))
     elif per_row and producer.family == "row":
         legal, family, element = once, "row", _over_axes(producer, load, row)
     else:
@@ -117,7 +117,7 @@ def _over_axes(producer: Stage, load: Load, row: tuple[Var, ...]) -> Expr:
     return Reduce(reduction.operation, row, renamed)
 
 
-def _is_padding(element: Expr) -> bool:
+def is_padding(element: Expr) -> bool:
     while isinstance(element, Guard):
         element = element.value
     return isinstance(element, Load) and not find(Lookup, element)

@@ -19,7 +19,7 @@ def _call(stage: Stage) -> Call:
         Tensor(f"x{position}" if position else "y", tensor.shape, tensor.dtype, tensor.role)
         for position, tensor in enumerate(arguments)
     )
-    faults = find(Fault, stage.body, *stage.index)
+    faults = find(Fault, *stage.parts)
     names = dict(zip((*arguments, *faults), (*parameters, *(Fault(str(n)) for n in range(len(faults)))), strict=True))
     kernel = Kernel(replace(rename_axes(stage.substitute(names)), origins=(), region=None), parameters)
     return Call(kernel, arguments, tuple(fault.message for fault in faults), stage.origins, stage.region)

@@ -59,7 +59,7 @@ class _Layouts:
         if stage.family == "contraction" and column_axes(stage):
             stage = self.order_contraction(self.copy_tangled_rows(stage))
             innermost: Sequence[Var] = ()  # the schedule packs the columns' operand
-        elif stage.family == "scatter":
+        elif stage.family == "scatter" or stage.unrolled_axes:
             innermost = stage.axes[-1:]
         else:
             stage = self.order_like_input(stage)

@@ -5,7 +5,7 @@ The lower-case functions build nodes and simplify as they go.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
@@ -258,6 +258,25 @@ class Guard(Expr):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Choose(Expr):
+    """The option that an index picks. The loops of its variables are written out, so the options share their work."""
+
+    index: Symbolic
+    options: tuple[Expr, ...]
+
+    @cached_property
+    def dtype(self) -> DType:
+        return self.options[0].dtype
+
+    @property
+    def children(self) -> tuple[Any, ...]:
+        return self.index, *self.options
+
+    def rebuild(self, *children: Any) -> Any:
+        return choose(children[0], children[1:])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Expr):
     """`body` combined over `axes`, which hide any outer variables of the same name."""
 
@@ -437,6 +456,10 @@ def inside(index: Index, extent: Index) -> Expr:
 def guard(condition: Expr, value: Expr, otherwise: Operand) -> Expr:
     otherwise = as_expr(otherwise, value.dtype)
     return value if condition is TRUE else otherwise if condition is FALSE else Guard(condition, value, otherwise)
+
+
+def choose(index: Index, options: Sequence[Expr]) -> Expr:
+    return options[index] if isinstance(index, int) else Choose(index, tuple(options))
 
 
 def reduce(operation: str, axes: tuple[Var, ...], body: Expr) -> Expr:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypeAlias
 
-from burnish.ir.expr import Expr, Load, Reduce, Tensor
+from burnish.ir.expr import TRUE, Choose, Expr, Load, Reduce, Tensor
 from burnish.ir.index import Index, Shape, Symbol, Var
 from burnish.ir.node import find, rewrite, substitute
 from burnish.ir.scalars import Array
@@ -52,7 +52,7 @@ def conditions(region: Region | None) -> list[Tensor]:
 
 @dataclass(frozen=True, slots=True)
 class Stage:
-    """For all values of `axes`: output[index] = body.
+    """For all values of `axes` at which `where` holds: output[index] = body.
 
     No axis has extent 1. All the reductions in the body run over the same axes. A scatter goes through its points
     in order, and may read what it has written.
@@ -65,14 +65,19 @@ class Stage:
     family: Family = "map"
     origins: tuple[Origin, ...] = field(default=(), compare=False)
     region: Region | None = None
+    where: Expr = TRUE
+
+    @property
+    def parts(self) -> tuple[Expr | Index, ...]:
+        return self.body, self.where, *self.index
 
     @property
     def loads(self) -> list[Load]:
-        return find(Load, self.body, *self.index)
+        return find(Load, *self.parts)
 
     @property
     def inputs(self) -> list[Tensor]:
-        return find(Tensor, self.body, *self.index)
+        return find(Tensor, *self.parts)
 
     @property
     def reductions(self) -> list[Reduce]:
@@ -83,6 +88,11 @@ class Stage:
     def inner_axes(self) -> tuple[Var, ...]:
         """Those reduced over. In a softmax or a norm they are among `axes` too."""
         return next((reduction.axes for reduction in self.reductions), ())
+
+    @property
+    def unrolled_axes(self) -> tuple[Var, ...]:
+        picks = [choice.index for choice in find(Choose, self.body)]
+        return tuple(axis for axis in self.axes if any(axis in pick.free for pick in picks))
 
     @property
     def outer_axes(self) -> tuple[Var, ...]:
@@ -103,8 +113,8 @@ class Stage:
         return substitute(self.body, {axis: index for axis, index in pairs if isinstance(axis, Var)})
 
     def rewrite(self, rule: Callable[[Any], Any], given: Mapping[Any, Any] | None = None) -> Self:
-        parts: tuple[Any, ...] = rewrite((self.output, self.body, *self.index), rule, given)
-        return replace(self, output=parts[0], body=parts[1], index=parts[2:])
+        parts: tuple[Any, ...] = rewrite((self.output, *self.parts), rule, given)
+        return replace(self, output=parts[0], body=parts[1], where=parts[2], index=parts[3:])
 
     def substitute(self, replacements: Mapping[Any, Any]) -> Self:
         return self.rewrite(lambda _: None, replacements)

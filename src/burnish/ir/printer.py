@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
-from burnish.ir.expr import Cast, Const, Expr, Guard, Inside, Load, NonZero, Op, Reduce, Tensor, Value
+from burnish.ir.expr import TRUE, Cast, Choose, Const, Expr, Guard, Inside, Load, NonZero, Op, Reduce, Tensor, Value
 from burnish.ir.graph import Graph, Origin, Region, Stage, enclosing
 from burnish.ir.index import Var
 from burnish.ir.loops import Across, Assign, Block, For, Function, If, Let, Local, Prefetch, Store
@@ -37,6 +37,8 @@ def _format(expr: Expr, names: Mapping[Expr, str]) -> str:
             return f"(0 <= {index} < {extent})"
         case Guard(condition, value, otherwise):
             return f"({text(value)} if {text(condition)} else {text(otherwise)})"
+        case Choose(index, options):
+            return f"choose({index}; {_commas(map(text, options))})"
         case Reduce(operation, axes, body):
             return f"reduce_{operation}({text(body)} for {_ranges(axes)})"
         case NonZero(operand):
@@ -93,7 +95,8 @@ def _within(region: Region | None) -> str:
 
 
 def format_stage(stage: Stage) -> str:
-    head = f"{stage.family} {_declare(stage.output)} for {_ranges(stage.axes) or 'one point'}:"
+    head = f"{stage.family} {_declare(stage.output)} for {_ranges(stage.axes) or 'one point'}"
+    head += ":" if stage.where is TRUE else f" if {stage.where}:"
     lines = _assignment(f"{stage.output}[{_commas(stage.index)}]", stage.body)
     return f"\n{_INDENT}".join([head + _comment(stage.origins), *lines])
 

@@ -70,7 +70,7 @@ class Code:
         if stop - start == 1:
             yield start
         elif not nonnegative(start - stop):
-            var = Var(extent, f"i{next(self._numbers)}")
+            var = Var(extent, f"j{next(self._numbers)}")  # a kernel's own axes are i and r, and must not be captured
             with self._nested() as body:
                 yield var
             self.add(For(var, start, stop, tuple(body)))

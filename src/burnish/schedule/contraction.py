@@ -115,7 +115,7 @@ def default_schedule(kernel: Kernel, target: Target) -> ContractionSchedule:
 
     panels, tiles = -(-n // (vectors * lanes)), -(-m // rows)
     is_packed = parts.packing(1) is not None
-    weights_stay = is_packed and n * k * item <= target.l2_bytes // 2
+    weights_stay = is_packed and batch * n * k * item <= target.l2_bytes // 2
     cache = target.l1_bytes if weights_stay else target.l2_bytes
     block_tiles = max(cache // 2 // (rows * k * item), 1)
     if weights_stay:

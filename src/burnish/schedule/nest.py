@@ -6,7 +6,7 @@ With one lane and tiles of one, this is the plain nest that can run any kernel, 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from burnish.ir.expr import TRUE, Expr, Inside, Lookup, cast, combined, inside
+from burnish.ir.expr import TRUE, Choose, Expr, Inside, Lookup, cast, choose, combined, inside
 from burnish.ir.graph import Stage
 from burnish.ir.index import Index, Shape, Var, extents, nominal, product, stride
 from burnish.ir.node import Node, find, substitute, walk
@@ -29,13 +29,19 @@ class NestSchedule:
     unroll: int = 1  # the most steps of a reduction that are written out
 
 
+def _looped_axes(stage: Stage) -> list[Var]:
+    """At least two."""
+    unrolled = stage.unrolled_axes
+    return [_NO_AXIS, _NO_AXIS, *(axis for axis in stage.outer_axes if axis not in unrolled)]
+
+
 def default_schedule(kernel: Kernel, target: Target) -> NestSchedule:
     stage = kernel.stage
-    *_, row, column = (_NO_AXIS, _NO_AXIS, *stage.outer_axes)
+    *_, row, column = _looped_axes(stage)
     lanes = natural_lanes(stage, target, column.extent)
     if stage.family == "scatter":  # lanes may run together only if they are sure to hit different elements
         return NestSchedule(lanes if stride(stage.index[0], column) == 1 else 1)
-    terms = max(nominal(product(extents(stage.inner_axes))), 1)
+    terms = max(nominal(product(extents(stage.inner_axes + stage.unrolled_axes))), 1)
     rows = vectors = 1
     if stage.inner_axes:
         # Independent sums hide the adder's latency, and neighbouring windows share their loads.
@@ -50,7 +56,7 @@ def default_schedule(kernel: Kernel, target: Target) -> NestSchedule:
 
 def lower(kernel: Kernel, schedule: NestSchedule) -> Lowered:
     stage = kernel.stage
-    *rest, row, column = (_NO_AXIS, _NO_AXIS, *stage.outer_axes)
+    *rest, row, column = _looped_axes(stage)
     row_blocks = blocks(row.extent, schedule.rows * schedule.row_tiles)
     column_blocks = blocks(column.extent, schedule.lanes * schedule.vectors * schedule.column_tiles)
     grid = [*extents(rest), row_blocks, column_blocks]
@@ -65,7 +71,7 @@ def lower(kernel: Kernel, schedule: NestSchedule) -> Lowered:
 
 
 def _block(code: Code, stage: Stage, schedule: NestSchedule, indices: Shape) -> None:
-    *rest, row, column = (_NO_AXIS, _NO_AXIS, *stage.outer_axes)
+    *rest, row, column = _looped_axes(stage)
     *place, row_block, column_block = indices
     fixed = dict(zip(rest, place, strict=True))
     for rows in code.tiles(row.extent, 1, schedule.rows, row_block, schedule.row_tiles):
@@ -81,9 +87,9 @@ def _interior_and_border(
     code: Code, stage: Stage, fixed: Mapping[Var, Index], row: Var, rows: Shape
 ) -> Iterator[Stage]:
     """Yields the stage without its padding's guards, for the tiles where all of them hold, and then as it is."""
-    ends = {axis: (0, axis.extent - 1) for axis in stage.inner_axes} | {row: (rows[0], rows[-1])}
+    ends = {axis: (0, axis.extent - 1) for axis in stage.inner_axes + stage.unrolled_axes} | {row: (rows[0], rows[-1])}
     guards, conditions = [], [TRUE]
-    for guard in find(Inside, stage.body):
+    for guard in find(Inside, *stage.parts):
         steps = {axis: step for axis in ends if isinstance(step := stride(guard.index, axis), int)}
         if len(steps) == len(ends) and guard.free <= {*ends, *fixed} and not find(Lookup, guard):
             guards.append(guard)
@@ -105,5 +111,15 @@ def _tile(code: Code, stage: Stage, points: list[dict[Var, Index]], schedule: Ne
             values[reduction] = cast(total, reduction.dtype)
     for tap in code.nest([axis for axis in stage.inner_axes if axis in stage.axes]):
         for values in known:
-            element = stage.substitute({**values, **tap})
+            _store(code, stage.substitute({**values, **tap}))
+
+
+def _store(code: Code, stage: Stage) -> None:
+    """The element that is left of `stage`, or all those of its unrolled axes."""
+    choices, unrolled = find(Choose, stage.body), stage.unrolled_axes
+    for point in code.nest(unrolled, unroll=nominal(product(extents(unrolled)))):
+        # Outside the condition, so that the elements can share their work.
+        chosen = {choice: code.local(choose(substitute(choice.index, point), choice.options)) for choice in choices}
+        element = stage.substitute({**point, **chosen}) if point else stage
+        for _ in code.when(element.where):
             code.store(stage.output, element.index[0], element.body)
