@@ -111,6 +111,13 @@ def test_an_unusable_output_path_is_refused(library, tmp_path, name):
     assert os.listdir(tmp_path) == ["folder"]
 
 
+def test_the_users_own_header_is_not_replaced(library, tmp_path):
+    (tmp_path / "model.h").write_text("int mine;")
+    with pytest.raises(BuildError, match=r"will not replace .*model\.h"):
+        burnish.load(library).export_library(tmp_path / "model.so")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["int mine;"]
+
+
 def test_a_library_cut_anywhere_is_refused(library, tmp_path):
     content = library.read_bytes()
     for size in [0, 3, 40, 64, *range(500, len(content), len(content) // 23), len(content) - 1]:
@@ -182,6 +189,8 @@ def test_dims_and_shapes_fix_and_bound_dimensions():
         ({"shapes": {"ids": (1, 2, 3)}}, r"declares \['batch', 'length'\]"),
         ({"shapes": {"ids": (1, 2)}, "dims": {"batch": 4}}, "makes 'batch' 1, but another option makes it 4"),
         ({"target": "x86-64-v5"}, "no target 'x86-64-v5'; did you mean"),
+        ({"dims": [("batch", 1)]}, "dims must be a dict"),
+        ({"target": ["native"]}, "no target"),
         ({"threads": 0}, "threads must be"),
         ({"name": "a-b"}, "cannot start a C symbol"),
     ],

@@ -1,6 +1,8 @@
 """Sessions: what they accept, how they fail, and how they live with threads and fork."""
 
+import ctypes
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -11,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from models import assert_same, dense, encoder, normal, parse, reference, tokens
+from models import assert_same, check, dense, encoder, normal, parse, reference, tokens
 
 import burnish
 from burnish import InputError, RunError
@@ -62,6 +64,31 @@ def test_a_wrong_output_name_is_described(layer):
 def test_sizes_that_do_not_fit_are_described(transformer, feeds, message):
     with pytest.raises(InputError, match=message):
         transformer.session().run(None, feeds)
+
+
+def test_output_names_may_come_from_any_iterable(layer):
+    assert len(layer.session().run(iter(["y", "y"]), {"x": normal(2, 24)}, None)) == 2
+
+
+@pytest.mark.parametrize("view", ["Unsqueeze(x, zero)", "Expand(x, wide)", "Reshape(x, row)"])
+def test_an_index_is_checked_even_where_a_view_ignores_it(view):
+    text = f"g (float[4] x, int64[1] i) => (y) {{ v = {view} y = Gather(v, i) }}"
+    model = parse(text, zero=np.int64([0]), wide=np.int64([3, 4]), row=np.int64([1, 4]))
+    session = check(model, {"x": normal(4), "i": np.int64([-1])}).session()
+    with pytest.raises(RunError, match="out of range: 7"):
+        session.run(None, {"x": normal(4), "i": np.int64([7])})
+
+
+def test_the_callers_rounding_mode_neither_matters_nor_changes(layer):
+    libm, feeds = ctypes.CDLL("libm.so.6"), {"x": normal(500, 24)}
+    upward = {"x86_64": 0x800, "aarch64": 0x400000}[platform.machine()]
+    want = layer.session(1).run(None, feeds)[0].tobytes()
+    assert libm.fesetround(upward) == 0
+    try:
+        got, mode = layer.session(3).run(None, feeds)[0].tobytes(), libm.fegetround()
+    finally:
+        libm.fesetround(0)
+    assert (got, mode) == (want, upward)
 
 
 def test_any_memory_layout_works(layer):

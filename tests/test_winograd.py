@@ -1,14 +1,18 @@
 import numpy as np
 import pytest
-
-import burnish
 from guarded import random_scheduler, run_guarded
 from models import assert_same, check, normal, parse, reference
+
+import burnish
 
 
 def residual_block(shape, channels, attributes="<pads=[1, 1, 1, 1]>", taps=(3, 3), groups=1):
     text = f"g (float[{shape}] x) => (y) {{ r = Relu(x) c = Conv{attributes}(r, w, b) t = Tanh(c) y = Add(t, c) }}"
-    return parse(text, w=normal(channels + 3 * (groups == 1), channels // groups, *taps) / 30, b=normal(channels + 3 * (groups == 1)))
+    return parse(
+        text,
+        w=normal(channels + 3 * (groups == 1), channels // groups, *taps) / 30,
+        b=normal(channels + 3 * (groups == 1)),
+    )
 
 
 def points(compiled):
@@ -46,7 +50,13 @@ def test_free_dimensions():
 
 
 @pytest.mark.parametrize(
-    "form", [{"attributes": "<strides=[1, 2]>"}, {"attributes": "<dilations=[2, 2]>"}, {"taps": (3, 2)}, {"attributes": "<group=2>", "groups": 2}]
+    "form",
+    [
+        {"attributes": "<strides=[1, 2]>"},
+        {"attributes": "<dilations=[2, 2]>"},
+        {"taps": (3, 2)},
+        {"attributes": "<group=2>", "groups": 2},
+    ],
 )
 def test_other_convolutions_stay_direct(form):
     assert points(check(residual_block("1, 64, 20, 20", 64, **form), {"x": normal(1, 64, 20, 20)})) == 0

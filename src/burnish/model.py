@@ -8,10 +8,10 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from burnish.errors import OptionError, suggest
+from burnish.errors import BuildError, OptionError, suggest
 from burnish.files import replacing
 from burnish.runtime.abi import NativeLibrary
-from burnish.runtime.header import header_text
+from burnish.runtime.header import header_text, may_replace_header
 from burnish.runtime.library import LibraryFile
 from burnish.runtime.manifest import Manifest
 from burnish.runtime.session import Session
@@ -114,17 +114,26 @@ class CompiledModel:
         """Write the library, and beside it a C header with the suffix .h. On failure both stay as they were."""
         if build_func != "default":
             raise OptionError(f"there is no build function {build_func!r}", fix=suggest(str(build_func), ["default"]))
-        library, contents = Path(path), self._store.contents
+        library, contents = _path(path), self._store.contents
         if not library.name or library.suffix in (".h", ".onnx"):
             raise OptionError(f"a library cannot be named {str(path)!r}", fix="give it a name such as model.so")
-        with replacing(library.with_suffix(".h")) as header, replacing(library) as draft:
-            header.write_text(header_text(contents.manifest))
-            contents.write_library(draft)
+        header = library.with_suffix(".h")
+        if not may_replace_header(header):
+            raise BuildError("burnish did not write it", where=f"will not replace {header}", fix="choose another name")
+        with replacing(library) as library_draft, replacing(header) as header_draft:
+            contents.write_library(library_draft)
+            header_draft.write_text(header_text(contents.manifest))
+
+
+def _path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise OptionError(f"a library is named by a path, not by {type(path).__name__}")
+    return Path(path)
 
 
 def load(path: str | os.PathLike[str]) -> CompiledModel:
     """Open a library that `export_library` or `burnish compile` wrote. It is code: load only what you trust."""
-    model = CompiledModel(LibraryFile(Path(path)))
+    model = CompiledModel(LibraryFile(_path(path)))
     model._store.native()  # refuses another CPU now, not at the first session
     return model
 

@@ -53,7 +53,7 @@ PRESETS = {
 
 
 def find_target(name: str, threads: int | None = None) -> Target:
-    if name != "native" and name not in PRESETS:
+    if name not in ["native", *PRESETS]:
         raise OptionError(f"there is no target {name!r}", fix=suggest(str(name), ["native", *PRESETS]))
     target = _native() if name == "native" else PRESETS[name]
     return replace(target, threads=threads or len(os.sched_getaffinity(0)))

@@ -107,7 +107,7 @@ class Builder:
         return self._symbolic.get(node.tensor, {}).get(place)
 
     def _with_known_elements(self, stage: Stage) -> Stage:
-        return replace(stage, body=rewrite(stage.body, self._known_element))
+        return stage.rewrite(self._known_element)
 
     def _worth_folding(self, output: Tensor, stages: Sequence[Stage]) -> bool:
         """A broadcast is left for the run, where it costs nothing, instead of swelling the library."""
@@ -116,7 +116,7 @@ class Builder:
             return False
         for stage in stages:
             work = size_of(extents(stage.axes + stage.inner_axes))
-            if find(Symbol, work, stage.body, *stage.index) or (stage.inner_axes and nominal(work) > FOLDING_WORK):
+            if find(Symbol, work, *stage.parts) or (stage.inner_axes and nominal(work) > FOLDING_WORK):
                 return False
         return output.size <= max(SMALL_CONSTANT, sum(nominal(tensor.size) for tensor in inputs))
 

@@ -79,12 +79,12 @@ class Context:
     ) -> Tensor:
         """A copy of `data` in which, for each `i` within `shape` in turn, the element at `place(i)` is updated."""
         output = self.blank(data.shape, data.dtype)
-        self.write(output, data)
+        axes, i = axes_for(data.shape)
+        copy = Stage(output, axes, i, data[i], origins=(self.origin,))
         axes, i = axes_for(shape)
         index, value = tuple(place(i)), update(i)
         body = value if combine is None else expr.op(combine, output[index], value)
-        self.builder.write([Stage(output, axes, index, body, "scatter", (self.origin,))])
-        return output
+        return self.builder.add(output, [copy, Stage(output, axes, index, body, "scatter", (self.origin,))])
 
     def recur(
         self, count: Index, initial: Sequence[Tensor], step: Callable[[Index, list[Tensor]], Sequence[Tensor]]

@@ -139,7 +139,11 @@ class _Importer:
         return self.in_floats(context, OPERATORS[kind], arguments, output_types(schema, arguments, len(node.output)))
 
     def in_floats(
-        self, context: Context, definition: Definition, arguments: Sequence[Tensor | None], types: Sequence[DType | None]
+        self,
+        context: Context,
+        definition: Definition,
+        arguments: Sequence[Tensor | None],
+        types: Sequence[DType | None],
     ) -> list[Tensor]:
         """Apply a definition with float32 in place of the half types, and round the results whose `types` are those.
 
@@ -149,7 +153,9 @@ class _Importer:
         def converted(tensor: Tensor, dtype: DType) -> Tensor:
             return context.compute(tensor.shape, lambda i: cast(tensor[i], dtype))
 
-        widened = (self.unrounded.get(x) or (converted(x, FLOAT32) if x and x.dtype in HALVES else x) for x in arguments)
+        widened = (
+            self.unrounded.get(x) or (converted(x, FLOAT32) if x and x.dtype in HALVES else x) for x in arguments
+        )
         results = list(_as_list(definition(context, *widened)))
         for place, (result, dtype) in enumerate(zip(results, types, strict=False)):
             if dtype is not None and dtype in HALVES and result.dtype.kind == "f" and result.dtype != dtype:

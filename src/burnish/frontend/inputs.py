@@ -1,6 +1,6 @@
 """The shapes of a model's inputs: what the file declares, narrowed by the user's `dims` and `shapes`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 
 from onnx import ValueInfoProto
@@ -11,6 +11,9 @@ from burnish.options import Dims, Shapes
 
 
 def input_shapes(inputs: Sequence[ValueInfoProto], dims: Dims, shapes: Shapes) -> dict[str, Shape]:
+    for option, given_values in (("dims", dims), ("shapes", shapes)):
+        if not isinstance(given_values, Mapping):
+            raise OptionError(f"{option} must be a dict by name, not {given_values!r}")
     declared = {value.name: _declared(value) for value in inputs}
     names = dict.fromkeys(extent for shape in declared.values() for extent in shape or () if isinstance(extent, str))
     bounds = {}

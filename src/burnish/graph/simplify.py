@@ -44,7 +44,11 @@ def inline_views(graph: Graph) -> Graph:
     first: dict[object, Tensor] = {}
 
     def through_view(node: Node) -> Expr | None:
-        return views[node.tensor].at(node.indices) if isinstance(node, Load) and node.tensor in views else None
+        if not isinstance(node, Load) or node.tensor not in views:
+            return None
+        element = views[node.tensor].at(node.indices)
+        # An index that the view ignores must still be checked, so such a view is copied.
+        return element if set(find(Lookup, node)) <= set(find(Lookup, element)) else None
 
     def visit() -> Iterator[Stage]:
         for stage in graph.stages:

@@ -52,7 +52,9 @@ def use_winograd(graph: Graph, target: Target) -> Graph:
     constants, labels, stages = dict(graph.constants), dict(graph.labels), []
     for number, stage in enumerate(graph.stages):
         if (convolution := _match(stage)) and (size := _best_tile(convolution, target)):
-            filters = evaluate(convolution.weight, (*convolution.taps, convolution.channel, convolution.column), constants)
+            filters = evaluate(
+                convolution.weight, (*convolution.taps, convolution.channel, convolution.column), constants
+            )
             array = _transform_weights(filters, _POINTS[size])
             weights = Tensor(f"w{number}", array.shape, FLOAT32, "constant")
             constants[weights], labels[weights.name] = array, labels.get(convolution.weight.tensor.name, weights.name)
@@ -68,7 +70,7 @@ def _match(stage: Stage) -> _Convolution | None:
     (pixel, weight), (channel, *taps), columns = contraction_operands(stage), stage.inner_axes, column_axes(stage)
     if not isinstance(pixel, Load) or not isinstance(weight, Load) or len(columns) != 1:
         return None
-    if (weight.dtype, weight.tensor.role, weight.free) != (FLOAT32, "constant", {channel, *taps, *columns}):
+    if weight.dtype != FLOAT32 or weight.tensor.role != "constant" or weight.free != {channel, *taps, *columns}:
         return None
     if contains(Lookup, pixel, weight) or contains(Symbol, weight, channel.extent, columns[0].extent):
         return None
@@ -88,7 +90,9 @@ def _match(stage: Stage) -> _Convolution | None:
 def _best_tile(convolution: _Convolution, target: Target) -> int | None:
     """The tile size that is expected to be fastest, or None for the direct sum. Larger tiles swell the weights."""
     lanes = target.lanes(FLOAT32.itemsize)
-    channels, columns, height, width = map(nominal, extents((convolution.channel, convolution.column, *convolution.places)))
+    channels, columns, height, width = map(
+        nominal, extents((convolution.channel, convolution.column, *convolution.places))
+    )
     images = nominal(product(extents(convolution.batch)), unknown=1)
 
     def cycles(size: int) -> float:
@@ -115,7 +119,9 @@ def _rewrite(stage: Stage, conv: _Convolution, size: int, weights: Tensor, paddi
 
     def pixel(*offset: int) -> Expr:
         """A patch that overhangs the input repeats its edge there, for outputs that are not stored."""
-        place = [minimum(start + n, axis.extent + 1) for start, n, axis in zip(corner, offset, conv.places, strict=True)]
+        place = [
+            minimum(start + n, axis.extent + 1) for start, n, axis in zip(corner, offset, conv.places, strict=True)
+        ]
         values = batch | dict(zip((*conv.places, *conv.taps, conv.channel), (*place, 0, 0, channel), strict=True))
         load = substitute(conv.pixel, values)
         return load if padding is None or padding.region is not stage.region else padding.at(load.indices)

@@ -13,7 +13,6 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from burnish.ir.index import (
-    MAX_EXTENT,
     Index,
     Ranged,
     Shape,
@@ -23,10 +22,11 @@ from burnish.ir.index import (
     minimum,
     nonnegative,
     product,
+    terms,
     within,
 )
 from burnish.ir.node import Node
-from burnish.ir.scalars import BOOL, COMPARISONS, INT64, OPERATIONS, DType, identity
+from burnish.ir.scalars import BOOL, COMPARISONS, INT32, INT64, OPERATIONS, DType, identity
 
 Role: TypeAlias = Literal["variable", "constant", "scratch"]
 
@@ -314,7 +314,7 @@ class Lookup(Ranged):
     position: Expr
     fault: Fault
 
-    def __repr__(self) -> str:
+    def spell(self) -> str:
         return f"checked({self.position}, {self.extent})"
 
     @property
@@ -364,7 +364,7 @@ def index_of(expr: Expr) -> Index | None:
             return index
         case Const() if expr.dtype.kind in "iu":
             return int(expr.value)
-        case Cast(Value(index), dtype, False) if dtype.kind in "iu" and dtype.itemsize >= 4:
+        case Cast(Value(index), dtype, False) if dtype == INT32:
             return index  # exporters pass shapes through int32
     return None
 
@@ -391,14 +391,21 @@ def op(name: str, *operands: Operand) -> Expr:
         return arguments[1] if arguments[0] is TRUE else arguments[0]
     indices = [index for argument in arguments if (index := index_of(argument)) is not None]
     if len(indices) == len(arguments) and (result := _on_indices(name, *indices)) is not None:
-        return result if result.dtype == BOOL else cast(result, dtype)
+        if result.dtype == BOOL:
+            return result
+        if _is_like_a_shape(result, dtype):
+            return cast(result, dtype)
     return Op(name, arguments)
+
+
+def _is_like_a_shape(result: Expr, dtype: DType) -> bool:
+    """Data may wrap around, as in a hash of positions, and an index never does."""
+    index = result.index if isinstance(result, Value) else 0
+    return not result.free and all(abs(factor) <= 2 ** (4 * dtype.itemsize + 8) for factor in terms(index).values())
 
 
 def _on_indices(name: str, a: Index, b: Index = 0, *_: Index) -> Expr | None:
     """Arithmetic on shapes stays symbolic, so that it can be a shape again."""
-    if any(isinstance(side, int) and abs(side) > MAX_EXTENT for side in (a, b)) and name in ("add", "sub", "mul"):
-        return None  # data may wrap around; indices may not
     match name:
         case "add":
             return value_of(a + b)

@@ -7,6 +7,7 @@ an axis that was split and merged again cancel by ordinary arithmetic.
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -17,10 +18,23 @@ from burnish.ir.node import Node, find, free_in, rewrite
 MAX_EXTENT = 2**40  # of one dimension, and the elements of one tensor
 NOMINAL_EXTENT = 128  # what heuristics take an unknown size to be
 SHORTEST_NOMINAL = 16
+_LONGEST_TEXT = 1000
 
 
 class Symbolic(Node):
     """An index that is not a plain integer."""
+
+    def spell(self) -> str:
+        raise NotImplementedError
+
+    @cached_property
+    def text(self) -> str:
+        """In full, an index that uses its parts twice at each level could be exponentially long."""
+        text = self.spell()
+        return text if len(text) <= _LONGEST_TEXT else f"({text[:40]} ... {zlib.crc32(ascii(text).encode()):08x})"
+
+    def __repr__(self) -> str:
+        return self.text
 
     def __add__(self, other: Index) -> Index:
         return _sum(self, other, 1)
@@ -76,7 +90,7 @@ class Symbol(Atom):
     low: int
     high: int
 
-    def __repr__(self) -> str:
+    def spell(self) -> str:
         return self.name
 
 
@@ -93,7 +107,7 @@ class Var(Ranged):
 
     name: str
 
-    def __repr__(self) -> str:
+    def spell(self) -> str:
         return self.name
 
     @cached_property
@@ -115,7 +129,7 @@ class Lane(Ranged):
 
     extent: int
 
-    def __repr__(self) -> str:
+    def spell(self) -> str:
         return f"lane<{self.extent}>"
 
     @property
@@ -136,7 +150,7 @@ class Pair(Atom):
 class Quotient(Pair):
     """Division that rounds down. The divisor is positive wherever the value matters."""
 
-    def __repr__(self) -> str:
+    def spell(self) -> str:
         left, right = (f"({side})" if isinstance(side, Polynomial) else f"{side}" for side in self.children)
         return f"({left} // {right})"
 
@@ -145,7 +159,7 @@ class Quotient(Pair):
 
 
 class Min(Pair):
-    def __repr__(self) -> str:
+    def spell(self) -> str:
         return f"min({self.left}, {self.right})"
 
     def rebuild(self, *children: Any) -> Any:
@@ -153,7 +167,7 @@ class Min(Pair):
 
 
 class Max(Pair):
-    def __repr__(self) -> str:
+    def spell(self) -> str:
         return f"max({self.left}, {self.right})"
 
     def rebuild(self, *children: Any) -> Any:
@@ -164,7 +178,7 @@ class Max(Pair):
 class Polynomial(Symbolic):
     terms: tuple[tuple[Monomial, int], ...]
 
-    def __repr__(self) -> str:
+    def spell(self) -> str:
         text = ""
         for monomial, factor in self.terms:
             parts = [*map(repr, monomial), *([str(abs(factor))] if abs(factor) != 1 or not monomial else [])]
@@ -304,20 +318,26 @@ def ceil_div(value: Index, divisor: Index) -> Index:
     return (value + divisor - 1) // divisor
 
 
-def _ordered(left: Index, right: Index) -> list[Index]:
-    return sorted((left, right), key=repr)
-
-
 def minimum(left: Index, right: Index) -> Index:
-    if nonnegative(right - left):
-        return left
-    return right if nonnegative(left - right) else Min(*_ordered(left, right))
+    return _extreme(Min, -1, left, right)
 
 
 def maximum(left: Index, right: Index) -> Index:
-    if nonnegative(left - right):
-        return left
-    return right if nonnegative(right - left) else Max(*_ordered(left, right))
+    return _extreme(Max, 1, left, right)
+
+
+def _extreme(kind: type[Pair], sign: int, left: Index, right: Index) -> Index:
+    for first, second in ((left, right), (right, left)):
+        if nonnegative(sign * (first - second)):
+            return first
+    # max(max(a, b) + c, d) is max(a + c, d) if b + c <= d.
+    for first, second in ((left, right), (right, left)):
+        for monomial, factor in terms(first).items():
+            if factor == 1 and len(monomial) == 1 and isinstance(inner := monomial[0], kind):
+                for kept, dropped in (inner.children, reversed(inner.children)):
+                    if nonnegative(sign * (second - (first - inner + dropped))):
+                        return _extreme(kind, sign, first - inner + kept, second)
+    return kind(*sorted((left, right), key=repr))
 
 
 def clamp(value: Index, low: Index, high: Index) -> Index:

@@ -1,11 +1,13 @@
 """The C header of a library."""
 
+import os
 from pathlib import Path
 from string import Template
 
 from burnish.runtime.manifest import Manifest
 
 C_FOLDER = Path(__file__).with_name("c")
+_OPENING = "/* Written by burnish"
 
 
 def c_string(text: str) -> str:
@@ -19,8 +21,16 @@ def fill_template(file: str, name: str) -> str:
     return Template((C_FOLDER / file).read_text()).substitute(name=name)
 
 
+def may_replace_header(path: Path) -> bool:
+    """A header is written unasked, beside the library, and must not take the place of the user's own."""
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return True  # writing will say what is wrong
+    with path.open("rb") as file:
+        return file.read(len(_OPENING)) in (_OPENING.encode(), b"")
+
+
 def header_text(manifest: Manifest) -> str:
-    lines = [f"/* Written by burnish {manifest.compiler} for the target {manifest.target}.", " *"]
+    lines = [f"{_OPENING} {manifest.compiler} for the target {manifest.target}.", " *"]
     for side, ports in (("input", manifest.inputs), ("output", manifest.outputs)):
         lines += [f" * {side} {n}: {c_string(p.name)}, {c_string(p.describe())}" for n, p in enumerate(ports)]
     types = (C_FOLDER / "burnish.h").read_text()

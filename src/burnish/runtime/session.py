@@ -1,7 +1,7 @@
 """Running a model on numpy arrays."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from ctypes import Array, byref, c_int64, c_void_p
 from itertools import islice
 from numbers import Integral
@@ -51,8 +51,13 @@ class Session:
         self._positions = {info.name: position for position, info in enumerate(self._outputs)}
         self.threads: int = library.functions["session_threads"](handle.pointer)
 
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, ArrayLike]) -> list[NDArray[Any]]:
-        """The named outputs, or for None all of them in the graph's order, as new arrays."""
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, ArrayLike], run_options: object = None
+    ) -> list[NDArray[Any]]:
+        """The named outputs, or for None all of them in the graph's order, as new arrays.
+
+        `run_options` is onnxruntime's, and has no effect.
+        """
         if (handle := self._handle) is None:
             raise RunError("the session is closed")
         wanted = self._wanted(output_names)
@@ -80,12 +85,13 @@ class Session:
         self.close()
 
     def _wanted(self, names: Sequence[str] | None) -> Sequence[int]:
-        if isinstance(names, str | Mapping):
+        if isinstance(names, str | Mapping) or not (names is None or isinstance(names, Iterable)):
             raise InputError("the first argument must be a list of output names, or None for all")
-        for name in names or ():
-            if name not in self._positions:
+        listed = [] if names is None else list(names)
+        for name in listed:
+            if not isinstance(name, str) or name not in self._positions:
                 raise InputError(f"the model has no output named {name!r}", fix=suggest(str(name), self._positions))
-        return [self._positions[name] for name in names] if names else range(len(self._outputs))
+        return [self._positions[name] for name in listed] or range(len(self._outputs))
 
     def _arrays(self, feed: Mapping[str, ArrayLike]) -> list[NDArray[Any]]:
         if not isinstance(feed, Mapping):
@@ -115,7 +121,10 @@ def as_input(value: ArrayLike, info: TensorInfo) -> NDArray[Any]:
         raise InputError(f"expected {info.describe()}, got {describe(array.dtype, array.shape)}", where=where, fix=fix)
     if array.dtype == info.dtype and array.flags.c_contiguous and array.flags.aligned:
         return array
-    return np.array(array, info.dtype, order="C")
+    try:
+        return np.array(array, info.dtype, order="C")
+    except (MemoryError, ValueError) as error:
+        raise RunError(f"cannot allocate memory for a contiguous copy ({error})", where=where) from error
 
 
 def _tensors(arrays: Sequence[NDArray[Any]], codes: Sequence[int]) -> Array[CTensor]:

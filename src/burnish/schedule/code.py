@@ -11,6 +11,7 @@ from burnish.ir.loops import Assign, For, Function, If, Let, Local, Statement, S
 from burnish.ir.node import find
 from burnish.ir.scalars import FLOAT32, FLOAT64, DType, identity
 
+NO_AXIS = Var(1, "none")  # stands in where a kernel has too few
 LONGEST_FLOAT32_SUM = 4096  # terms in one accumulator; beyond it rounding errors would pile up
 
 
@@ -117,7 +118,7 @@ class Code:
         whole = extent // size
         start: Index = 0
         stop, is_last = whole, TRUE
-        if per_block is not None and blocks(extent, size * per_block) != 1:
+        if per_block is not None and ceil_div(extent, size * per_block) != 1:
             start, stop = block * per_block, minimum((block + 1) * per_block, whole)
             is_last = inside(extent - 1 - block * per_block * size, per_block * size)
         for tile in self.loop(whole, start, stop):
@@ -130,10 +131,6 @@ class Code:
             for _ in self.when(inside(end, extent)):
                 for _ in self.when(inside(end + lane, extent)):
                     yield (end + lane,)
-
-
-def blocks(extent: Index, size: int) -> Index:
-    return ceil_div(extent, size)
 
 
 def lane_of(lanes: int) -> Index:

@@ -8,15 +8,13 @@ from dataclasses import dataclass
 
 from burnish.ir.expr import TRUE, Choose, Expr, Inside, Lookup, cast, choose, combined, inside
 from burnish.ir.graph import Stage
-from burnish.ir.index import Index, Shape, Var, extents, nominal, product, stride
+from burnish.ir.index import Index, Shape, Var, ceil_div, extents, nominal, product, stride
 from burnish.ir.node import Node, find, substitute, walk
 from burnish.ir.program import Kernel
-from burnish.schedule.code import Code, accumulate, accumulator, blocks
+from burnish.schedule.code import NO_AXIS, Code, accumulate, accumulator
 from burnish.schedule.lowered import Lowered
 from burnish.schedule.sizes import TASK_WORK, natural_lanes
 from burnish.target import Target
-
-_NO_AXIS = Var(1, "none")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +30,7 @@ class NestSchedule:
 def _looped_axes(stage: Stage) -> list[Var]:
     """At least two."""
     unrolled = stage.unrolled_axes
-    return [_NO_AXIS, _NO_AXIS, *(axis for axis in stage.outer_axes if axis not in unrolled)]
+    return [NO_AXIS, NO_AXIS, *(axis for axis in stage.outer_axes if axis not in unrolled)]
 
 
 def default_schedule(kernel: Kernel, target: Target) -> NestSchedule:
@@ -57,8 +55,8 @@ def default_schedule(kernel: Kernel, target: Target) -> NestSchedule:
 def lower(kernel: Kernel, schedule: NestSchedule) -> Lowered:
     stage = kernel.stage
     *rest, row, column = _looped_axes(stage)
-    row_blocks = blocks(row.extent, schedule.rows * schedule.row_tiles)
-    column_blocks = blocks(column.extent, schedule.lanes * schedule.vectors * schedule.column_tiles)
+    row_blocks = ceil_div(row.extent, schedule.rows * schedule.row_tiles)
+    column_blocks = ceil_div(column.extent, schedule.lanes * schedule.vectors * schedule.column_tiles)
     grid = [*extents(rest), row_blocks, column_blocks]
     if stage.family == "scatter":  # one task, in order
         code = Code([])

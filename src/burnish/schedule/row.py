@@ -4,16 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from burnish.ir.expr import Expr, Guard, Load, Lookup, Reduce, cast, combined
-from burnish.ir.index import Index, Var, extents, flatten, nominal, product
+from burnish.ir.index import Index, Var, ceil_div, extents, flatten, nominal, product
 from burnish.ir.loops import Across
 from burnish.ir.node import Node, find, substitute, walk
 from burnish.ir.program import Kernel
-from burnish.schedule.code import Code, accumulate, accumulator, blocks
+from burnish.schedule.code import NO_AXIS, Code, accumulate, accumulator
 from burnish.schedule.lowered import Lowered
 from burnish.schedule.sizes import TASK_WORK, natural_lanes
 from burnish.target import Target
-
-_NO_AXIS = Var(1, "none")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,9 +37,9 @@ def default_schedule(kernel: Kernel, target: Target) -> RowSchedule:
 
 def lower(kernel: Kernel, schedule: RowSchedule) -> Lowered:
     stage = kernel.stage
-    *rest, row = (_NO_AXIS, *stage.outer_axes)
+    *rest, row = (NO_AXIS, *stage.outer_axes)
     inner = stage.inner_axes
-    code = Code([*extents(rest), blocks(row.extent, schedule.task_rows)])
+    code = Code([*extents(rest), ceil_div(row.extent, schedule.task_rows)])
 
     def along_row() -> Iterator[tuple[int, dict[Var, Index]]]:
         for outer in code.nest(inner[:-1]):

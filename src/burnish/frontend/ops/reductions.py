@@ -11,7 +11,7 @@ from burnish.frontend.ops.table import operator
 from burnish.frontend.ops.views import reshaped
 from burnish.ir.expr import Expr, Tensor, cast, op, select, value_of
 from burnish.ir.index import Shape, product
-from burnish.ir.scalars import FLOAT64
+from burnish.ir.scalars import FLOAT64, INT64
 
 
 def reduced(node: Context, operation: str, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -26,8 +26,10 @@ def reduced(node: Context, operation: str, x: Tensor, axes: Sequence[int]) -> Te
 
 
 def mean(node: Context, x: Tensor, axes: Sequence[int]) -> Tensor:
-    count = node.divisor(cast(value_of(product(x.shape[axis] for axis in axes)), x.dtype))
-    return pointwise(node, lambda total: total / count, reduced(node, "add", x, axes))
+    wide = x.dtype if x.dtype.kind == "f" or x.dtype.itemsize == 8 else INT64  # the mean fits even if the sum does not
+    count = node.divisor(cast(value_of(product(x.shape[axis] for axis in axes)), wide))
+    total = reduced(node, "add", x if wide == x.dtype else pointwise(node, lambda x: cast(x, wide), x), axes)
+    return pointwise(node, lambda total: cast(total / count, x.dtype), total)
 
 
 def _sum(

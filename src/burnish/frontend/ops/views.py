@@ -143,11 +143,20 @@ def tile(node: Context, x: Tensor, repeats: Tensor) -> Tensor:
     return node.compute(shape, lambda i: x[tuple(index % extent for index, extent in zip(i, x.shape, strict=True))])
 
 
-def _slice_bound(bound: Index, extent: Index, low: Index, high: Index) -> Index:
+def _slice_bound(bound: Index, extent: Index) -> Index:
     """A negative bound counts from the end."""
     if isinstance(bound, int) and abs(bound) >= MAX_EXTENT:
-        return high if bound > 0 else minimum(low, high)
-    return clamp(bound + extent * clamp(-bound, 0, 1), low, high)
+        return extent if bound > 0 else -1
+    return bound + extent * clamp(-bound, 0, 1)
+
+
+def _slice_span(first: Index, last: Index, extent: Index, *, forwards: bool) -> tuple[Index, Index]:
+    """Where a slice starts, and how far it goes. What only an empty slice would exceed is not clamped."""
+    start, end = maximum(_slice_bound(first, extent), 0), _slice_bound(last, extent)
+    if forwards:
+        return start, minimum(end, extent) - start
+    start = minimum(start, extent - 1)
+    return start, start - maximum(end, -1)
 
 
 @operator("Slice", exact_types=True)
@@ -169,11 +178,9 @@ def slice_of(
     origin: list[Index] = [0] * x.rank
     pace = [1] * x.rank
     for axis, first, last, step in zip(chosen, firsts, lasts, strides, strict=True):
-        extent = x.shape[axis]
-        low, high = (0, extent) if step > 0 else (-1, extent - 1)
-        origin[axis], pace[axis] = _slice_bound(first, extent, 0, high), max(-MAX_EXTENT, min(step, MAX_EXTENT))
-        span = _slice_bound(last, extent, low, high) - origin[axis]
-        shape[axis] = maximum(ceil_div(span if step > 0 else -span, abs(pace[axis])), 0)
+        origin[axis], span = _slice_span(first, last, x.shape[axis], forwards=step > 0)
+        pace[axis] = max(-MAX_EXTENT, min(step, MAX_EXTENT))
+        shape[axis] = maximum(ceil_div(span, abs(pace[axis])), 0)
     return node.compute(shape, lambda i: x[tuple(o + index * p for o, index, p in zip(origin, i, pace, strict=True))])
 
 

@@ -53,9 +53,12 @@ def spacing(node: Context, shape: Shape, kernel: Shape) -> tuple[list[int], list
     rank = len(kernel)
     if rank == 0 or len(shape) != rank + 2:
         node.fail(f"the kernel shape {list(kernel)} does not fit an input of shape {list(shape)}")
-    if tuple(node.attribute("kernel_shape") or kernel) != kernel:
-        node.fail(f"its kernel_shape differs from that of its weights, {list(kernel)}")
-    for extent in kernel:
+    declared = node.attribute("kernel_shape") or kernel
+    cause = f"its kernel_shape differs from that of its weights, {list(kernel)}"
+    if len(declared) != rank:
+        node.fail(cause)
+    for extent, other in zip(kernel, declared, strict=True):
+        node.same(extent, other, cause)
         node.require(extent - 1, f"the kernel shape {list(kernel)} is empty")
     return per_axis(node, "strides", 1, rank), per_axis(node, "dilations", 1, rank), per_axis(node, "pads", 0, 2 * rank)
 

@@ -76,6 +76,25 @@ static bool relax(unsigned *turns) {
     return false;
 }
 
+/* Rounding and flush-to-zero are set for each thread. All use the defaults, so that it is the same who runs a task. */
+#if defined(__x86_64__)
+enum { DEFAULT_FLOAT_MODE = 0x1f80 };
+
+static uint64_t swap_float_mode(uint64_t mode) {
+    uint64_t before = __builtin_ia32_stmxcsr();
+    __builtin_ia32_ldmxcsr((unsigned)mode);
+    return before;
+}
+#else
+enum { DEFAULT_FLOAT_MODE = 0 };
+
+static uint64_t swap_float_mode(uint64_t mode) {
+    uint64_t before;
+    __asm__ volatile("mrs %0, fpcr\n\tmsr fpcr, %1" : "=&r"(before) : "r"(mode));
+    return before;
+}
+#endif
+
 static bool has_work(pool_worker *worker) {
     uint64_t share = atomic_load(&worker->share);
     return share >> 32 != (uint32_t)share;
@@ -135,6 +154,7 @@ static void await_work(pool_worker *worker) {
 static void *worker_main(void *argument) {
     pool_worker *worker = argument;
     pool *pool = worker->pool;
+    swap_float_mode(DEFAULT_FLOAT_MODE);
     while (!atomic_load(&pool->stopping)) {
         await_work(worker);
         drain(pool, (int)(worker - pool->workers));

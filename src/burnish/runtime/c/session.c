@@ -32,8 +32,10 @@ struct burnish_session {
     output_state *outputs;
 };
 
+/* `mapping` is cleared first and set last, since another thread may fork at any moment. */
 static void release(region *region) {
-    if (region->mapping) munmap(region->mapping, region->mapped_bytes);
+    void *mapping = __atomic_exchange_n(&region->mapping, NULL, __ATOMIC_SEQ_CST);
+    if (mapping) munmap(mapping, region->mapped_bytes);
     memset(region, 0, sizeof *region);
 }
 
@@ -46,10 +48,10 @@ static int32_t reserve(region *region, int64_t bytes, burnish_error *error) {
     void *mapping = mmap(NULL, usable + alignment, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED)
         return fail(error, BURNISH_NO_RESOURCES, "cannot allocate %" PRId64 " bytes of memory for these shapes", bytes);
-    region->mapping = mapping;
     region->mapped_bytes = usable + alignment;
     region->data = (char *)mapping + -(uintptr_t)mapping % alignment;
     region->bytes = (int64_t)usable;
+    __atomic_store_n(&region->mapping, mapping, __ATOMIC_SEQ_CST);
     if (alignment == HUGE_PAGE) madvise(region->data, usable, MADV_HUGEPAGE);
     return BURNISH_OK;
 }
@@ -177,9 +179,11 @@ static int32_t run_locked(burnish_session *session, const burnish_tensor *inputs
     if (!status) status = place_arguments(session, inputs, error);
     if (status) return status;
 
+    uint64_t callers_mode = swap_float_mode(DEFAULT_FLOAT_MODE);
     atomic_store(&session->pool->running, true);
     status = run_steps(session, program->steps, program->step_count, error);
     atomic_store(&session->pool->running, false);
+    swap_float_mode(callers_mode);
 
     for (int i = 0; !status && i < program->output_count; i++) {
         const brt_port *port = &program->outputs[i];
