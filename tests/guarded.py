@@ -46,7 +46,7 @@ def random_scheduler(seed):
             return default_schedule(kernel, target)
         if kernel.stage.family == "contraction" and choose([True] * 4 + [False]):
             sizes = choose([1, 2, 3]), choose([1, 2, 3, 5, 6]), choose([1, 2, 7])
-            return ContractionSchedule(lanes, *sizes, flag(), choose([1, 2, 4]), flag(), flag())
+            return ContractionSchedule(lanes, *sizes, choose([1, 2, 9]), choose([1, 2, 4]), flag(), flag())
         if kernel.stage.inner_axes and choose([True, False]):
             return RowSchedule(lanes, choose([1, 2, 3]), choose([1, 2, 5]), flag())
         return NestSchedule(

@@ -46,6 +46,11 @@ def test_a_norm_spelt_out_is_one_row_kernel():
     check(parse(text, opset=11), {"x": normal(5, 33) + 10})
 
 
+def test_a_norm_of_gathered_rows_runs_along_them():
+    text = "g (int64[9] ids) => (y) { x = Gather(table, ids) y = LayerNormalization(x, gain) }"
+    assert families(parse(text, table=normal(50, 32), gain=normal(32))) == ["row"]
+
+
 def test_producers_write_straight_into_a_concat():
     text = "g (float[9, 8] x) => (y) { a = MatMul(x, u) b = MatMul(x, v) r = Relu(b) y = Concat<axis=1>(a, r) }"
     model = parse(text, u=normal(8, 5), v=normal(8, 20))

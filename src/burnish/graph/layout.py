@@ -12,7 +12,7 @@ import numpy as np
 
 from burnish.graph.axes import merge_axes, reindex, split_axes
 from burnish.graph.families import column_axes, contraction_operands, unconverted
-from burnish.ir.expr import Expr, Load, Op, Reduce, Tensor
+from burnish.ir.expr import Expr, Load, Lookup, Op, Reduce, Tensor
 from burnish.ir.graph import Family, Graph, Stage
 from burnish.ir.index import Index, Shape, Var, extents, flatten, is_affine, nominal, product
 from burnish.ir.node import Node, find, free_in, rewrite, substitute
@@ -34,7 +34,8 @@ def step(offset: Index, axis: Var) -> int:
     if isinstance(offset, int) or axis not in offset.free:
         return 0
     last = max(nominal(axis.extent) - 1, 1)
-    return max(abs(nominal(substitute(offset, {axis: last})) - nominal(offset)) // last, 1)
+    moved = {lookup: last for lookup in find(Lookup, offset) if axis in lookup.free}
+    return max(abs(nominal(substitute(offset, {**moved, axis: last})) - nominal(offset)) // last, 1)
 
 
 def _by_step(axes: Sequence[Var], offset: Index) -> list[Var]:

@@ -1,0 +1,53 @@
+"""A contraction seen as out[batch, row, column] = sum over depth of a[batch, row, depth] * b[batch, depth, column]."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from burnish.graph.families import contraction_operands, unconverted
+from burnish.ir.expr import Expr, Lookup, Tensor, guard, inside, op
+from burnish.ir.graph import Stage
+from burnish.ir.index import Symbol, Var, ceil_div, extents, nonnegative, product
+from burnish.ir.node import contains, find, substitute
+from burnish.ir.scalars import INT16, INT32
+from burnish.schedule.lowered import Packing
+
+
+@dataclass(frozen=True, slots=True)
+class Operands:
+    a: Expr
+    b: Expr
+    batch: tuple[Var, ...]
+    rows: tuple[Var, ...]
+    column: Var
+    depth: tuple[Var, ...]
+    multiply: str = "mul"  # the operation that makes a term of `a` and `b`
+
+    @classmethod
+    def of(cls, stage: Stage) -> Self:
+        a, b = contraction_operands(stage)
+        *outer, column = stage.axes
+        batch = tuple(axis for axis in outer if axis in b.free)
+        plain = cls(a, b, batch, tuple(axis for axis in outer if axis not in batch), column, stage.inner_axes)
+        return plain.paired() if unconverted(a).dtype == unconverted(b).dtype == INT16 and a.dtype == INT32 else plain
+
+    def paired(self) -> Self:
+        """Two steps of the sum at once, since vector units multiply pairs of int16 and add the products."""
+        *outer, last = self.depth
+        if not isinstance(last.extent, int):
+            return self
+        pair = Var(ceil_div(last.extent, 2), last.name)
+
+        def both(operand: Expr) -> Expr:
+            low, high = (substitute(operand, {last: 2 * pair + half}) for half in (0, 1))
+            return (low & 0xFFFF) | op("shl", guard(inside(2 * pair + 1, last.extent), high, 0), 16)
+
+        return replace(self, a=both(self.a), b=both(self.b), depth=(*outer, pair), multiply="dot2")
+
+    def packing(self, width: int) -> Packing | None:
+        """How to pack `b` at compile time, if that is possible and does not repeat its elements."""
+        count = product(extents((*self.batch, *self.depth, self.column)))
+        match find(Tensor, self.b):
+            case [Tensor(role="constant") as tensor] if not contains((Symbol, Lookup), self.b, count):
+                if nonnegative(tensor.size - count):
+                    return Packing(self.b, tensor, self.batch, self.depth, self.column, width)
+        return None
