@@ -39,7 +39,7 @@ class Bench:
         return library, *compile_model(self.model(name), library, dims, self.threads)
 
     def medians(self, feeds: Feeds, *entrants: Entrant) -> list[float]:
-        return [timing.median_ms for timing in race(entrants, feeds, self.rounds, 0.4)]
+        return [timing.median_ms for timing in race(entrants, feeds, self.rounds, 0.2)]
 
     def error(self, library: Path, model: Path, feeds: Feeds) -> float:
         pairs = (("burnish", library), ("onnxruntime", model))
@@ -174,7 +174,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=[*SUITE, *OTHERS], default=[], help="default: all")
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="keeps the models")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     bench = Bench(arguments.folder, arguments.threads, arguments.rounds, arguments.models)

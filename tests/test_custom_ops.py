@@ -54,6 +54,7 @@ def test_indices_and_divisors_are_checked_at_run_time():
         (lambda x, i: max(x[i], 0), "use where, maximum or minimum"),
         (lambda x, i: expr.where(x[i] == 0, 1, 2), "use expr.equal"),
         (lambda x, i: x[i] + expr.cast(1, "int32"), "operands of one type"),
+        (lambda x, i: expr.cast(x[i], "int32") * 0.5, "int32 cannot hold 0.5"),
         (lambda x, i: x[0, 0], "rank 1"),
         (lambda x, i: 1.0, "must be an expression"),
     ],

@@ -57,6 +57,40 @@ def test_a_dimension_divides_towards_zero():
     check(parse(text), *({"x": normal(n)} for n in (0, 2, 4, 5, 8)))
 
 
+@pytest.mark.parametrize(
+    "size",
+    [
+        "m = Cast<to=7>(f)",
+        "h = Mul(f, part)  r = Floor(h)  m = Cast<to=7>(r)",
+        "h = Div(f, third)  r = Ceil(h)  m = Cast<to=7>(r)",
+        "h = Sub(f, third)  g = Mul(h, part)  r = Cast<to=7>(g)  m = Add(r, four)",
+        "h = Neg(n)  m = Mod(h, four)",
+        "h = Neg(four)  m = Mod(h, n)",
+        "c = Less(n, four)  m = Where(c, n, four)",
+        "h = Sub(n, four)  c = Equal(h, four)  d = Not(c)  m = Where(d, n, four)",
+    ],
+)
+def test_sizes_computed_through_floats_remainders_and_comparisons(size):
+    text = f"""g (float[n] x) => (y) <int64[1] four = {{4}}, float part = {{0.75}}, float third = {{3}}> {{
+        n = Shape(x)  f = Cast<to=1>(n)  {size}  y = ConstantOfShape(m) }}"""
+    check(parse(text), *({"x": normal(n)} for n in range(1, 14)))
+
+
+def test_a_size_that_floats_would_round_is_refused():
+    text = """g (float[n] x) => (y) {
+        n = Shape(x)  f = Cast<to=1>(n)  h = Mul(f, k)  m = Cast<to=7>(h)  y = ConstantOfShape(m) }"""
+    with pytest.raises(burnish.ModelError, match=r"too intricate.*--dim"):
+        burnish.compile(parse(text, k=np.float32(0.6)))
+    with pytest.raises(burnish.InputError, match="would overflow, round"):
+        burnish.compile(parse(text, k=np.float32(0.5))).session().run(None, {"x": np.zeros(2**24 + 3, np.float32)})
+
+
+def test_a_range_of_floats_up_to_a_dimension():
+    text = """g (float[n] x) => (y) <float start = {0.5}, float step = {1.5}> {
+        n = Size(x)  f = Cast<to=1>(n)  y = Range(start, f, step) }"""
+    check(parse(text), *({"x": normal(n)} for n in range(9)))
+
+
 def test_a_shape_that_is_edited_by_a_scatter():
     text = """g (float[n, 6] x) => (y) <int64[1, 1] at = {1}, int64[1] rest = {-1}> {
         shape = Shape(x)  target = ScatterND(shape, at, rest)  y = Reshape(x, target) }"""

@@ -6,6 +6,7 @@ from typing import Any, NoReturn, TypeAlias
 
 from burnish.errors import ModelError, UnderspecifiedError
 from burnish.frontend.builder import Builder
+from burnish.frontend.dimensions import as_index
 from burnish.ir import expr
 from burnish.ir.expr import Const, Expr, Fault, Tensor
 from burnish.ir.graph import Check, Origin, Stage, axes_for, enclosing
@@ -175,10 +176,15 @@ class Context:
 
     def indices(self, tensor: Tensor, what: str) -> list[Index]:
         """An integer argument, which may depend on the dimensions."""
-        indices = [expr.index_of(element) for element in self.known(tensor, what)]
-        if None in indices:
+        return [self.index(element, what) for element in self.known(tensor, what)]
+
+    def index(self, element: Expr, what: str) -> Index:
+        """An expression of the dimensions, whose value is a whole number."""
+        cause = f"computing its {what} would overflow, round or divide by zero"
+        index = as_index(element, lambda margin: self.require(margin, cause))
+        if index is None:
             self.needs_dims(f"its {what} is too intricate a function of the dimensions")
-        return [index for index in indices if index is not None]
+        return index
 
     def numbers(self, tensor: Tensor, what: str) -> list[Any]:
         """An argument that must be constant."""

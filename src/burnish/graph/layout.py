@@ -51,6 +51,7 @@ class _Layouts:
         self.stages: list[Stage] = []
         self.constants: dict[Tensor, Array] = {}
         self.labels = dict(graph.labels)
+        self.inputs = {port.tensor.flat for port in graph.inputs}
         ports = graph.inputs + graph.outputs
         self.orders: dict[Tensor, Sequence[int]] = {port.tensor: range(port.tensor.rank) for port in ports}
         self.numbers = count()
@@ -112,13 +113,15 @@ class _Layouts:
         (reduction,) = stage.reductions
         return stage.substitute({reduction: Reduce("add", reduction.axes, Op("mul", (store, b)))})
 
+    def precedence(self, tensor: Tensor) -> tuple[bool, bool]:
+        """An intermediate is laid out for speed and an input is not. A constant can be stored to suit."""
+        return tensor.role != "constant", tensor not in self.inputs
+
     def order_like_input(self, stage: Stage) -> Stage:
         loads = find(Load, *stage.reductions) or stage.loads
-        variables = [load for load in loads if load.tensor.role != "constant"] or loads
         every = list(dict.fromkeys(stage.axes + stage.inner_axes))
-        coverage = {load: nominal(product(axis.extent for axis in every if axis in load.free)) for load in variables}
-        # On a tie the later tensor wins: it is an intermediate, laid out for speed, rather than an input.
-        main = max(variables, key=lambda load: (coverage[load], len(load.tensor.name), load.tensor.name), default=None)
+        coverage = {load: nominal(product(axis.extent for axis in every if axis in load.free)) for load in loads}
+        main = max(loads, key=lambda load: (coverage[load], *self.precedence(load.tensor)), default=None)
         offset = 0 if main is None else _offset(main)
         inner = _by_step(stage.inner_axes, offset)
         axes = _by_step(stage.axes, offset)

@@ -372,6 +372,8 @@ def index_of(expr: Expr) -> Index | None:
 def as_expr(operand: Operand, dtype: DType) -> Expr:
     if isinstance(operand, Expr):
         return operand
+    if isinstance(operand, float) and dtype.kind in "iub" and not operand.is_integer():
+        raise TypeError(f"{dtype} cannot hold {operand}")
     return cast(Value(operand), dtype) if isinstance(operand, Symbolic) else const(operand, dtype)
 
 
@@ -424,6 +426,8 @@ def _on_indices(name: str, a: Index, b: Index = 0, *_: Index) -> Expr | None:
         case "div" | "rem" if nonnegative(b - 1):
             quotient = maximum(a, 0) // b - maximum(-a, 0) // b  # rounded towards zero
             return value_of(quotient if name == "div" else a - quotient * b)
+        case "mod" if nonnegative(b - 1):
+            return value_of(a % b)
         case "le" | "lt":
             margin = b - a - int(name == "lt")
             return TRUE if nonnegative(margin) else FALSE if nonnegative(-margin - 1) else None

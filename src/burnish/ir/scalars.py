@@ -38,6 +38,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "mul": np.multiply,
     "div": _divide,
     "rem": np.fmod,
+    "mod": np.mod,
     "pow": np.power,
     "fma": lambda a, b, c: a * b + c,  # rounded once or twice, as the target prefers
     "dot2": _dot2,

@@ -1,4 +1,5 @@
 """exp, erf and tanh of float32 as plain arithmetic, which vectorises. Other functions and types call libm.
+The remainder with the divisor's sign is spelt out here too.
 
 The coefficients, lowest power first, are minimax fits of the relative error (Lawson's iteration on Chebyshev points).
 With rounding, each function is within 4e-7 of the true value, relatively. NaN and the infinities come out right;
@@ -66,6 +67,15 @@ def _tanh(x: Expr) -> Expr:
     return _between(select(square >= 81, x, ratio), -1, 1)
 
 
+def _floored_remainder(a: Expr, b: Expr) -> Expr:
+    """It has the divisor's sign."""
+    rest = op("rem", a, b)
+    rest = select(select(b < 0, rest > 0, rest < 0), rest + b, rest)
+    if a.dtype.kind != "f":
+        return rest
+    return select(op("eq", rest, 0), select(b < 0, const(-0.0, a.dtype), 0.0), rest)
+
+
 _FUNCTIONS = {"exp": _exp, "erf": _erf, "tanh": _tanh}
 
 
@@ -73,4 +83,6 @@ def expand_function(node: Node) -> Expr | None:
     match node:
         case Op(name, (x,)) if name in _FUNCTIONS and x.dtype == FLOAT32:
             return _FUNCTIONS[name](x)
+        case Op("mod", (a, b)):
+            return _floored_remainder(a, b)
     return None

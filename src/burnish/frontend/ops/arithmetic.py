@@ -51,22 +51,12 @@ def divide(node: Context, a: Tensor, b: Tensor) -> Tensor:
     return pointwise(node, lambda a, b: a / node.divisor(b), a, b)
 
 
-def floored_remainder(a: Expr, b: Expr) -> Expr:
-    """It has the divisor's sign."""
-    rest = op("rem", a, b)
-    rest = select(select(b < 0, rest > 0, rest < 0), rest + b, rest)  # in this form it folds for dimensions
-    if a.dtype.kind != "f":
-        return rest
-    return select(op("eq", rest, 0), select(b < 0, const(-0.0, a.dtype), 0.0), rest)
-
-
 @operator("Mod")
 def modulo(node: Context, a: Tensor, b: Tensor) -> Tensor:
     truncates = choice(node, "fmod", (0, 1))
     if a.dtype.kind == "f" and not truncates and node.opset < 28:
         node.fail("before opset 28, floating-point inputs need fmod=1")
-    remainder = partial(op, "rem") if truncates else floored_remainder
-    return pointwise(node, lambda a, b: remainder(a, node.divisor(b)), a, b)
+    return pointwise(node, lambda a, b: op("rem" if truncates else "mod", a, node.divisor(b)), a, b)
 
 
 @operator("BitShift")

@@ -6,13 +6,13 @@ import numpy as np
 
 from burnish.frontend.context import Context
 from burnish.frontend.ops.arguments import choice, require_shape
-from burnish.frontend.ops.arithmetic import converted, floored_remainder
+from burnish.frontend.ops.arithmetic import converted
 from burnish.frontend.ops.broadcast import pointwise
 from burnish.frontend.ops.gathers import element_places, slice_places
 from burnish.frontend.ops.sources import filled
 from burnish.frontend.ops.table import operator
 from burnish.frontend.ops.views import replaced
-from burnish.ir.expr import Expr, Tensor, cast, const, select, value_of
+from burnish.ir.expr import Expr, Tensor, cast, const, op, select, value_of
 from burnish.ir.index import Shape
 from burnish.ir.scalars import BOOL
 
@@ -67,7 +67,7 @@ def update_cache(node: Context, cache: Tensor, update: Tensor, starts: Tensor | 
             return i
         step, end = starts[i[0]] + i[axis], value_of(length)
         # A negative step would count from the end, so it is made one that is out of range.
-        step = floored_remainder(step, end) if circular else select(step < 0, end, step)
+        step = op("mod", step, end) if circular else select(step < 0, end, step)
         return replaced(i, axis, node.lookup(step, length))
 
     return node.scatter(cache, update.shape, place, lambda i: update[i])

@@ -8,7 +8,7 @@ from burnish.frontend.context import Context, Piece
 from burnish.frontend.ops.arguments import one_index, one_number, require_rank, require_shape
 from burnish.frontend.ops.table import operator
 from burnish.frontend.reader import element_type
-from burnish.ir.expr import Expr, Tensor, cast, const, op, select, value_of
+from burnish.ir.expr import Const, Expr, Tensor, cast, const, op, select, value_of
 from burnish.ir.index import Index, Shape, ceil_div, maximum
 from burnish.ir.scalars import BOOL, FLOAT32, INT64, DType
 
@@ -69,10 +69,10 @@ def arithmetic_range(node: Context, start: Tensor, limit: Tensor, delta: Tensor)
         node.fail("its delta is zero")
     count: Index
     if start.dtype.kind == "f":
-        steps = np.ceil((node.numbers(limit, "limit")[0] - node.numbers(start, "start")[0]) / step)
-        if not np.isfinite(steps):
+        steps = op("ceil", (node.known(limit, "limit")[0] - node.known(start, "start")[0]) / increment)
+        if isinstance(steps, Const) and not np.isfinite(steps.value):
             node.fail("its start, limit and delta must be finite")
-        count = int(steps)
+        count = node.index(steps, "length")
     else:
         span = node.indices(limit, "limit")[0] - node.indices(start, "start")[0]
         count = ceil_div(span if step > 0 else -span, abs(step))
