@@ -96,7 +96,8 @@ def test_node_case(name):
 
 
 def test_the_quick_cases_cover_every_operator():
-    assert OPERATORS.keys() <= {op_type for op_type, name in QUICK.items() if name not in REFUSALS}
+    standard = {name for name in OPERATORS if "." not in name}  # ONNX has no cases for the others
+    assert standard <= {op_type for op_type, name in QUICK.items() if name not in REFUSALS}
 
 
 def test_every_known_refusal_is_a_case():

@@ -41,6 +41,9 @@ def tables() -> str:
             expanded.append(name)
         else:
             refused.setdefault(reasons.get(name, "It has no definition yet"), []).append(name)
+    foreign: dict[str, list[str]] = {}
+    for domain, _, name in sorted(name.rpartition(".") for name in OPERATORS if "." in name):
+        foreign.setdefault(f"`{domain}`", []).append(name)
     supported = len(schemas) - sum(map(len, refused.values()))
     sections = [
         f"Of the {len(schemas)} operators in opsets {OLDEST_OPSET} to {defs.onnx_opset_version()}, "
@@ -49,6 +52,8 @@ def tables() -> str:
         _table("File in `src/burnish/frontend/ops`", dict(sorted(direct.items()))),
         "## Expanded from ONNX's function bodies",
         textwrap.fill(", ".join(expanded), 120),
+        "## Outside the standard domain",
+        _table("Domain", foreign),
         "## Refused",
         _table("Reason", refused),
     ]

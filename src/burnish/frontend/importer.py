@@ -22,6 +22,11 @@ from burnish.ir.scalars import FLOAT32, HALVES, DType
 from burnish.options import Options
 
 OLDEST_OPSET = 7
+# These only rearrange their first input.
+_VIEWS = {
+    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Slice", "Split"),
+    *("DepthToSpace", "SpaceToDepth"),
+}
 
 
 def import_model(file: ModelFile, options: Options, custom: Mapping[str, Definition]) -> Graph:
@@ -120,12 +125,13 @@ class _Importer:
         if function := self.functions.get(function_key(node)):
             return self.call(function, node, arguments, scope)
         if kind in self.custom:
-            attributes = {attribute.name: plain_value(attribute, self.folder) for attribute in node.attribute}
             halves = [tensor.dtype for tensor in arguments if tensor is not None and tensor.dtype in HALVES]
-            context = self.context(node, attributes, scope)
+            context = self.context(node, self.plain_attributes(node, where), scope)
             return self.in_floats(context, self.custom[kind], arguments, halves[:1] * len(node.output))
         if not self.is_supported(node):
             raise ModelError("it is not supported", where=where)
+        if kind != node.op_type:  # another domain has no schemas: the definition checks its own arguments
+            return _as_list(OPERATORS[kind](self.context(node, self.plain_attributes(node, where), scope), *arguments))
 
         schema = find_schema(node, scope.opset, where)
         check_inputs(schema, arguments, where)
@@ -135,8 +141,18 @@ class _Importer:
             return self.call(body, node, arguments, replace(scope, caller=scope.caller or origin))
         context = self.context(node, attributes, scope)
         if kind in EXACT_TYPES:
-            return _as_list(OPERATORS[kind](context, *arguments))
+            results = _as_list(OPERATORS[kind](context, *arguments))
+            if kind in _VIEWS and (precise := self.unrounded.get(arguments[0])):
+                self.unrounded.update(
+                    zip(results, _as_list(OPERATORS[kind](context, precise, *arguments[1:])), strict=True)
+                )
+            return results
         return self.in_floats(context, OPERATORS[kind], arguments, output_types(schema, arguments, len(node.output)))
+
+    def plain_attributes(self, node: NodeProto, where: str) -> dict[str, object]:
+        if dangling := [attribute.name for attribute in node.attribute if attribute.ref_attr_name]:
+            raise ModelError(f"its attribute {dangling[0]!r} refers to a function, but it is in none", where=where)
+        return {attribute.name: plain_value(attribute, self.folder) for attribute in node.attribute}
 
     def in_floats(
         self,

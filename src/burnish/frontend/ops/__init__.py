@@ -13,6 +13,7 @@ from burnish.frontend.ops import (  # noqa: F401
     pools,
     products,
     quantised,
+    quantised_contrib,
     rankings,
     recurrent,
     reductions,

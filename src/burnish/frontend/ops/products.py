@@ -2,7 +2,6 @@
 
 from burnish.frontend.context import Context
 from burnish.frontend.ops.broadcast import broadcast_shape, pointwise, require_broadcast, stretched
-from burnish.frontend.ops.table import operator
 from burnish.frontend.ops.views import transposed
 from burnish.ir.expr import Expr, Tensor, cast
 from burnish.ir.index import Shape
@@ -14,7 +13,6 @@ def times(a: Expr, b: Expr) -> Expr:
     return cast(a, INT32) * cast(b, INT32) if a.dtype == INT16 else a * b
 
 
-@operator("MatMul")
 def matmul(node: Context, a: Tensor, b: Tensor) -> Tensor:
     cause = f"cannot multiply {list(a.shape)} by {list(b.shape)}"
     if not a.rank or not b.rank:
@@ -41,7 +39,6 @@ def _swapped(node: Context, x: Tensor) -> Tensor:
     return transposed(node, x, axes[:-2] + axes[-2:][::-1])
 
 
-@operator("Gemm")
 def gemm(node: Context, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     if b.rank != 2 or (a.rank != 2 and node.opset < 29):
         node.fail(f"it needs two matrices, but has {list(a.shape)} and {list(b.shape)}")

@@ -23,7 +23,7 @@ UINT8: DType = np.dtype(np.uint8)
 LONGEST_EXACT_SUM = (2**31 - 1) // 255**2  # terms that cannot overflow an int32
 
 
-def _spread(node: Context, parameter: Tensor, x: Tensor, axis: int, what: str) -> Tensor:
+def spread(node: Context, parameter: Tensor, x: Tensor, axis: int, what: str) -> Tensor:
     """A scale or zero point, of which `x` has one, one per slice or one per block, shaped to broadcast to `x`."""
     block = node.attribute("block_size", 0)
     if parameter.size == 1 and not block:
@@ -54,7 +54,7 @@ def _saturated(value: Expr, zero: Expr, dtype: DType) -> Expr:
     return cast(op("min", op("larger", shifted, lowest(dtype)), highest(dtype)), dtype)
 
 
-def _rescaled(node: Context, sums: Tensor, scale: Tensor) -> Tensor:
+def rescaled(node: Context, sums: Tensor, scale: Tensor) -> Tensor:
     return pointwise(node, lambda total, scale: cast(total, FLOAT32) * scale, sums, scale)
 
 
@@ -69,7 +69,7 @@ def quantise(node: Context, x: Tensor, scale: Tensor, zero: Tensor | None = None
     precision = element_type(code, where) if (code := node.attribute("precision")) else scale.dtype
     if dtype.kind not in "iu" or dtype.itemsize > 2:
         node.fail(f"it cannot quantise to {dtype}")
-    zero = node.compute((), lambda _: const(0, dtype)) if zero is None else _spread(node, zero, x, axis, "zero point")
+    zero = node.compute((), lambda _: const(0, dtype)) if zero is None else spread(node, zero, x, axis, "zero point")
 
     def as_precise(value: Expr) -> Expr:
         return cast(cast(value, precision) if precision in HALVES else value, FLOAT32)
@@ -77,15 +77,15 @@ def quantise(node: Context, x: Tensor, scale: Tensor, zero: Tensor | None = None
     def element(x: Expr, scale: Expr, zero: Expr) -> Expr:
         return _saturated(as_precise(as_precise(x) / as_precise(scale)), zero, dtype)
 
-    return pointwise(node, element, x, _spread(node, scale, x, axis, "scale"), zero)
+    return pointwise(node, element, x, spread(node, scale, x, axis, "scale"), zero)
 
 
 @operator("DequantizeLinear", exact_types=True)
 def dequantise(node: Context, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     axis = node.attribute("axis", 1)
     dtype = element_type(code, str(node.origin)) if (code := node.attribute("output_dtype")) else scale.dtype
-    centred = _centred(node, x, None if zero is None else _spread(node, zero, x, axis, "zero point"))
-    scale = _spread(node, scale, x, axis, "scale")
+    centred = _centred(node, x, None if zero is None else spread(node, zero, x, axis, "zero point"))
+    scale = spread(node, scale, x, axis, "scale")
     result = pointwise(node, lambda x, scale: cast(cast(x, FLOAT32) * cast(scale, FLOAT32), dtype), centred, scale)
     if centred.dtype == INT16 and dtype == FLOAT32 and not node.attribute("block_size"):
         node.builder.quantised[result] = centred, scale
@@ -125,10 +125,10 @@ def integer_matmul(
     return products.matmul(node, a, _centred(node, b, None if b_zero is None else _single(node, b_zero)))
 
 
-def _requantised(node: Context, sums: Tensor, scale: Tensor, y_scale: Tensor, y_zero: Tensor) -> Tensor:
+def requantised(node: Context, sums: Tensor, scale: Tensor, y_scale: Tensor, y_zero: Tensor) -> Tensor:
     require_broadcast(node, scale, sums.shape, "scale")
     divisor, zero = node.scalar(y_scale, "y_scale"), node.scalar(y_zero, "y_zero_point")
-    ratios = _rescaled(node, sums, pointwise(node, lambda scale: scale / divisor, scale))
+    ratios = rescaled(node, sums, pointwise(node, lambda scale: scale / divisor, scale))
     return pointwise(node, lambda ratio: _saturated(ratio, zero, zero.dtype), ratios)
 
 
@@ -136,7 +136,7 @@ def _requantised(node: Context, sums: Tensor, scale: Tensor, y_scale: Tensor, y_
 def linear_matmul(node: Context, *inputs: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = inputs
     scale = _times(node, _by_row(node, a_scale), _single(node, b_scale))
-    return _requantised(node, integer_matmul(node, a, b, a_zero, b_zero), scale, y_scale, y_zero)
+    return requantised(node, integer_matmul(node, a, b, a_zero, b_zero), scale, y_scale, y_zero)
 
 
 @operator("ConvInteger")
@@ -145,7 +145,7 @@ def integer_conv(
 ) -> Tensor:
     if x_zero is not None and x_zero.size != 1:
         node.fail("its x_zero_point must be a single value")
-    w = _centred(node, w, None if w_zero is None else _spread(node, w_zero, w, 0, "w_zero_point"))
+    w = _centred(node, w, None if w_zero is None else spread(node, w_zero, w, 0, "w_zero_point"))
     return windows.conv(node, _centred(node, x, None if x_zero is None else _single(node, x_zero)), w)
 
 
@@ -156,8 +156,8 @@ def linear_conv(node: Context, *inputs: Tensor) -> Tensor:
     for each in filter(None, bias):
         sums = pointwise(node, lambda total, bias: total + bias, sums, per_channel(node, each, sums, "bias"))
     factor = node.scalar(x_scale, "x_scale")
-    scale = pointwise(node, lambda w_scale: factor * w_scale, _spread(node, w_scale, sums, 1, "w_scale"))
-    return _requantised(node, sums, scale, y_scale, y_zero)
+    scale = pointwise(node, lambda w_scale: factor * w_scale, spread(node, w_scale, sums, 1, "w_scale"))
+    return requantised(node, sums, scale, y_scale, y_zero)
 
 
 def _as_integers(node: Context, x: Tensor, w: Tensor, axis: int, terms: Index) -> tuple[Tensor, Tensor, Tensor] | None:
@@ -178,7 +178,7 @@ def _as_integers(node: Context, x: Tensor, w: Tensor, axis: int, terms: Index) -
 def matmul(node: Context, a: Tensor, b: Tensor) -> Tensor:
     if b.rank < 2 or not (found := _as_integers(node, a, b, b.rank - 1, b.shape[-2])):
         return products.matmul(node, a, b)
-    return _rescaled(node, products.matmul(node, *found[:2]), found[2])
+    return rescaled(node, products.matmul(node, *found[:2]), found[2])
 
 
 @operator("Gemm")
@@ -194,7 +194,7 @@ def gemm(node: Context, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor
     if not plain or not (found := _as_integers(node, a, b, axis, a.shape[1])):
         return products.gemm(node, a, b, c)
     a, b, scale = found
-    result = _rescaled(node, products.matmul(node, a, b if axis else transposed(node, b, [1, 0])), scale)
+    result = rescaled(node, products.matmul(node, a, b if axis else transposed(node, b, [1, 0])), scale)
     if c is None:
         return result
     require_broadcast(node, c, result.shape, "C")
@@ -206,7 +206,7 @@ def conv(node: Context, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Ten
     if not (found := _as_integers(node, x, w, 0, product(w.shape[1:]))):
         return windows.conv(node, x, w, bias)
     sums = windows.conv(node, *found[:2])
-    result = _rescaled(node, sums, _spread(node, found[2], sums, 1, "scale"))
+    result = rescaled(node, sums, spread(node, found[2], sums, 1, "scale"))
     if bias is None:
         return result
     return pointwise(node, lambda y, bias: y + bias, result, per_channel(node, bias, result, "bias"))

@@ -8,7 +8,6 @@ from burnish.frontend.ops.arguments import choice
 from burnish.frontend.ops.broadcast import pointwise
 from burnish.frontend.ops.norms import per_channel
 from burnish.frontend.ops.products import times
-from burnish.frontend.ops.table import operator
 from burnish.frontend.ops.views import padded, reshaped
 from burnish.ir.expr import Expr, Tensor
 from burnish.ir.index import Index, Shape, ceil_div, maximum, minimum
@@ -118,6 +117,5 @@ def biased(node: Context, x: Tensor, bias: Tensor | None) -> Tensor:
     return x if bias is None else pointwise(node, lambda y, bias: y + bias, x, per_channel(node, bias, x, "bias"))
 
 
-@operator("Conv")
 def conv(node: Context, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
     return biased(node, convolved(node, x, weights, sliding_window(node, x.shape, weights.shape[2:])), bias)
