@@ -97,6 +97,17 @@ def test_a_hit_can_compile_later_from_another_working_folder(tmp_path, monkeypat
         assert getattr(hit, fact)() == getattr(miss, fact)()
 
 
+def test_a_live_session_does_not_mix_old_and_new_external_data(tmp_path):
+    model = parse("g (float[2, 8] x, int64[1] s) => (float[] y) { a = Add(x, w)\n y = Reshape(a, s) }", w=normal(8))
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="w", size_threshold=0)
+    session = burnish.InferenceSession(tmp_path / "model.onnx")
+    session.run(None, {"x": X, "s": [16]})
+    (tmp_path / "w").write_bytes(normal(9).tobytes())
+    assert_same(session.run(None, {"x": X, "s": [16]}), [(X + normal(8)).reshape(16)])
+    with pytest.raises(burnish.ModelError, match="external data 'w' has changed"):
+        session.run(None, {"x": X, "s": [-1]})
+
+
 def test_data_that_changes_under_the_compiler_is_not_cached(tmp_path, libraries, monkeypatch):
     onnx.save(adder(), path := tmp_path / "model.onnx", save_as_external_data=True, location="w", size_threshold=0)
     compile_model = pipeline.compile_model

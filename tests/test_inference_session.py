@@ -15,6 +15,7 @@ from onnx import helper
 
 import burnish
 from burnish import pipeline
+from burnish.errors import UnsuitedShapesError
 from burnish.inference import variants
 
 RESHAPE = "g (float[N, 6] x, int64[2] s) => (float[?, ?] y) { r = Relu(x)\n y = Reshape(r, s) }"
@@ -33,6 +34,15 @@ def compiled(monkeypatch):
         return bundle
 
     monkeypatch.setattr(pipeline, "compile_model", counted)
+    return calls
+
+
+@pytest.fixture
+def attempts(monkeypatch):
+    """The options of each compilation, whether or not it succeeds."""
+    monkeypatch.setenv("BURNISH_CACHE_DIR", "NONE")
+    calls, compile_model = [], pipeline.compile_model
+    monkeypatch.setattr(pipeline, "compile_model", lambda *given: calls.append(given[1]) or compile_model(*given))
     return calls
 
 
@@ -99,6 +109,43 @@ def test_changing_the_import_changes_nothing(tmp_path, batch):
     assert_same(results, their_results)
 
 
+def test_setup_lines_match():
+    def use(ort):
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = -1
+        session = ort.InferenceSession(model.SerializeToString(), options, disabled_optimizers=["ConstantFolding"])
+        return (
+            ort.set_default_logger_severity(2),
+            ort.disable_telemetry_events(),
+            ort.get_device(),
+            options.optimized_model_filepath,
+            session.disable_fallback(),
+            session.set_providers(["CPUExecutionProvider"], provider_options=[{}]),
+            session.get_provider_options(),
+            session.get_session_options().intra_op_num_threads,
+            session.run(None, {"x": [-1.0, 2.0]})[0].tolist(),
+        )
+
+    model = parse("g (float[2] x) => (float[2] y) { y = Relu(x) }")
+    with warnings.catch_warnings(action="error"):
+        assert use(burnish) == use(onnxruntime)
+
+
+def test_warns_that_no_optimised_model_is_written(tmp_path):
+    options = burnish.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    with pytest.warns(UserWarning, match="does not write .*optimised.onnx"):
+        open_session(parse(RESHAPE), options)
+
+
+def test_a_scalar_input_takes_an_array_of_one_element():
+    session = open_session(model := parse("g (float[2, 3] x, float gain) => (float[2, 3] y) { y = Mul(x, gain) }"))
+    for gain in (normal(1), normal(1, 1, seed=1), [2.0]):
+        agree(session, model, x=normal(2, 3), gain=gain)
+    with pytest.raises(burnish.InputError, match=r"input 'gain'.* got float32\[3\]"):
+        session.run(None, {"x": normal(2, 3), "gain": normal(3)})
+
+
 @pytest.mark.parametrize("name", ["GraphOptimizationLevel", "ExecutionMode"])
 def test_enums_match(name):
     ours, theirs = ({k: int(v) for k, v in getattr(ort, name).__members__.items()} for ort in (burnish, onnxruntime))
@@ -123,6 +170,9 @@ def test_providers():
         open_session(model, providers=[("CUDAExecutionProvider", {"device_id": 0}), "CPUExecutionProvider"])
     with pytest.warns(UserWarning, match="CUDAExecutionProvider"):
         assert open_session(model, providers=["CUDAExecutionProvider"]).get_providers() == ["CPUExecutionProvider"]
+    session = open_session(model)
+    with pytest.warns(UserWarning, match="CUDAExecutionProvider"):
+        session.set_providers(["CUDAExecutionProvider"])
 
 
 @pytest.mark.parametrize(
@@ -130,7 +180,7 @@ def test_providers():
     [
         ({"providers": "CPUExecutionProvider"}, "must be a list"),
         ({"sess_options": onnxruntime.SessionOptions()}, "pass a burnish.SessionOptions"),
-        ({"sess_options": burnish.SessionOptions(intra_op_num_threads=-1)}, "threads must be"),
+        ({"sess_options": burnish.SessionOptions(intra_op_num_threads=1.5)}, "threads must be"),
     ],
 )
 def test_wrong_options(keywords, message):
@@ -177,12 +227,21 @@ def test_keeps_only_the_recent_variants(compiled, monkeypatch):
 
 
 def test_does_not_compile_for_the_contents_of_data(compiled):
-    session = open_session(
-        parse("g (int64[1000] data) => (float[] y) { top = ReduceMax(data)\n y = ConstantOfShape(top) }")
-    )
+    text = "g (int64[%s] data) => (float[] y) { top = ReduceMax(data)\n y = ConstantOfShape(top) }"
+    with pytest.raises(burnish.ModelError, match=r"input 'data'.* 1000 elements"):
+        open_session(parse(text % 1000))
+    with warnings.catch_warnings(action="error"):
+        session = open_session(parse(text % "N"))
     with pytest.raises(burnish.ModelError, match=r"input 'data'.* 1000 elements"):
         session.run(None, {"data": np.arange(1000)})
     assert not compiled
+
+
+def test_warns_at_once_of_data_that_may_outgrow_the_limit():
+    text = "g (int64[1, N] mask) => (float[] y) { n = ReduceSum<keepdims = 0>(mask, axes)\n y = ConstantOfShape(n) }"
+    with pytest.warns(UserWarning, match="input 'mask'.* over 256 elements") as caught:
+        open_session(parse(text, axes=np.array([1])))
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_a_free_dimension_of_one_broadcasts(compiled):
@@ -192,6 +251,53 @@ def test_a_free_dimension_of_one_broadcasts(compiled):
     assert len(compiled) == 3
     with pytest.raises(burnish.InputError, match=r"N = 4, M = 2.*Sub"):
         session.run(None, {"a": normal(4, 3), "b": normal(2, 3)})
+
+
+def test_one_variant_broadcasts_at_every_length(attempts, monkeypatch):
+    session = open_session(model := parse("g (float[B, N] a, float[?, N] b) => (float[] y) { y = Sub(a, b) }"))
+    agree(session, model, a=normal(2, 2), b=normal(1, 2, seed=1))
+    runs, run = [], burnish.Session.run
+    monkeypatch.setattr(burnish.Session, "run", lambda *arguments: runs.append(1) or run(*arguments))
+    for batch, other, length in [(2, 1, 3), (5, 1, 4), (3, 3, 5)]:
+        agree(session, model, a=normal(batch, length), b=normal(other, length, seed=1))
+    assert (len(attempts), len(runs)) == (2, 3)
+
+
+def test_a_test_for_one_compiles_once_for_each_outcome(attempts):
+    text = """g (float[B, N] x) => (float[] y) {
+        batch = Shape<end = 1>(x)
+        single = Equal(batch, one)
+        y = If<then_branch = a () => (float[] p) { p = Squeeze(x, zero) },
+               else_branch = b () => (float[] q) { q = Identity(x) }>(single)
+    }"""
+    session = open_session(model := parse(text, one=np.array([1]), zero=np.array([0])))
+    for shape in [(1, 2), (2, 2), (1, 3), (4, 5), (1, 6)]:
+        agree(session, model, x=normal(*shape))
+    assert len(attempts) == 3  # the first is refused
+
+
+def test_remembers_that_fixing_the_ones_was_not_enough(attempts):
+    session = open_session(model := parse("g (float[B] a, float[] x) => (float[] y) { y = Mul(a, x) }"))
+    for length in (2, 3, 2):
+        agree(session, model, a=normal(1), x=normal(length))
+    assert [(call.dims, call.shapes.get("x")) for call in attempts[1:]] == [({"B": 1}, None), ({}, (2,)), ({}, (3,))]
+
+
+def test_a_computed_size_of_one_fixes_only_its_own_shapes(attempts):
+    text = "g (float[N] a, float[M] b) => (float[] y) { rest = Slice(b, one, end)\n y = Sub(a, rest) }"
+    session = open_session(model := parse(text, one=np.array([1]), end=np.array([2**62])))
+    for n, m in [(4, 2), (4, 5), (4, 2), (6, 7)]:
+        agree(session, model, a=normal(n), b=normal(m, seed=1))
+    assert [call.shapes for call in attempts] == [{}, {"a": (4,), "b": (2,)}]
+
+
+def test_only_an_operators_check_raises_the_error_that_is_retried():
+    model = parse("g (float[N, 3] a, float[M, 3] b) => (float[] y) { y = Sub(a, b) }")
+    session = burnish.compile(model).session()
+    for shape, kind in [((2, 3), UnsuitedShapesError), ((4, 2), burnish.InputError)]:
+        with pytest.raises(burnish.InputError) as caught:
+            session.run(None, {"a": normal(4, 3), "b": normal(*shape)})
+        assert caught.type is kind
 
 
 def test_an_initializer_can_be_overridden_without_compiling_for_each_value(compiled):

@@ -8,7 +8,10 @@ from burnish.inference.settings import (
     GraphOptimizationLevel,
     RunOptions,
     SessionOptions,
+    disable_telemetry_events,
     get_available_providers,
+    get_device,
+    set_default_logger_severity,
 )
 from burnish.model import CompiledModel, KernelModule, load
 from burnish.runtime.session import Session
@@ -34,6 +37,9 @@ __all__ = [
     "TensorInfo",
     "__version__",
     "compile",
+    "disable_telemetry_events",
     "get_available_providers",
+    "get_device",
     "load",
+    "set_default_logger_severity",
 ]

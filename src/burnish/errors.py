@@ -40,6 +40,10 @@ class InputError(BurnishError):
     """The arrays given to a run do not fit the model."""
 
 
+class UnsuitedShapesError(InputError):
+    """Each array fits its declaration, but an operator cannot take these sizes in this library."""
+
+
 class RunError(BurnishError):
     """A run met a value that has no answer, or lacked memory or threads."""
 

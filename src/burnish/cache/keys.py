@@ -32,6 +32,14 @@ class ModelKeys:
     def __init__(self, content_digest: str, folder: Path | None, data_files: Collection[str]) -> None:
         self._content_digest, self._folder, self._data_files = content_digest, folder, data_files
         self._data_digests: dict[tuple[int, ...], str] = {}
+        self._first_data: dict[str, str | None] | None = None
+
+    def require_same_data(self) -> None:
+        """The graph is held in memory, so new external data would be mixed with old weights."""
+        data = {location: self._data_digest(location) for location in self._data_files}
+        self._first_data = first = self._first_data or data
+        for location in (location for location in data if first[location] not in (None, data[location])):
+            raise ModelError(f"its external data {location!r} has changed", where="the model", fix="make a new session")
 
     def key(self, options: Options, overridden: Collection[str]) -> str:
         """Whatever comes to steer the compiler from outside `options`, such as tuning records, is another part here."""

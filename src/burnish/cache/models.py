@@ -81,6 +81,7 @@ class CachedModel:
             return compile_model(replace(file, proto=proto, folder=self._data_folder), options)
 
         with COMPILING:
+            self._keys.require_same_data()
             if not (folder := self._folder):
                 return _linked(build())
             try:

@@ -1,6 +1,6 @@
 """Checks a run's arrays against the model's file, before anything is compiled for them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,23 @@ def declare_input(declared: Declaration, dims: Mapping[str, int]) -> DeclaredInp
     names = frozenset(extent for extent in declared.shape or () if isinstance(extent, str)).difference(_PLACEHOLDERS)
     info = TensorInfo(declared.name, dtype_named(declared.dtype), shape)
     return DeclaredInput(argument, info, ranked, declared.optional, names)
+
+
+def unwrap_scalars(feed: Mapping[str, ArrayLike], scalars: Iterable[TensorInfo]) -> Mapping[str, ArrayLike]:
+    """Programs for onnxruntime, which does not check a scalar's shape, often give it an array of one element."""
+    arrays = {info.name: as_input(feed[info.name], info) for info in scalars if info.name in feed}
+    return {**feed, **{name: array.reshape(()) for name, array in arrays.items() if array.size == 1}}
+
+
+def free_sizes(arrays: Mapping[str, NDArray[Any]], inputs: Mapping[str, DeclaredInput]) -> dict[str, int]:
+    """The size of each free dimension in a checked feed, by the name that the compiler knows it by."""
+    return {
+        f"{name}[{axis}]" if extent in _PLACEHOLDERS else extent: array.shape[axis]
+        for name, array in arrays.items()
+        if inputs[name].ranked
+        for axis, extent in enumerate(inputs[name].info.shape)
+        if isinstance(extent, str)
+    }
 
 
 def check_feed(feed: Mapping[str, ArrayLike], inputs: Mapping[str, DeclaredInput]) -> dict[str, NDArray[Any]]:

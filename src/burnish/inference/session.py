@@ -1,7 +1,8 @@
 """`InferenceSession`, which imports the cache when one is made, and the compiler only if the cache cannot serve."""
 
 import os
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
@@ -10,9 +11,15 @@ from numpy.typing import ArrayLike, NDArray
 from burnish.errors import OptionError
 from burnish.inference.description import ModelMetadata, NodeArg, describe_value, refine_output
 from burnish.inference.feeds import declare_input
-from burnish.inference.settings import CPU_PROVIDER, Providers, RunOptions, SessionOptions, check_providers
+from burnish.inference.settings import (
+    CPU_PROVIDER,
+    Providers,
+    RunOptions,
+    SessionOptions,
+    check_providers,
+    thread_count,
+)
 from burnish.options import Options
-from burnish.runtime.session import check_threads
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -28,6 +35,7 @@ class InferenceSession:
         providers: Providers | None = None,
         provider_options: Sequence[Mapping[Any, Any]] | None = None,
         *,
+        disabled_optimizers: Iterable[str] | None = None,
         custom_ops: Mapping[str, Any] | None = None,
     ) -> None:
         from burnish.cache.models import CachedModel
@@ -38,7 +46,9 @@ class InferenceSession:
             raise OptionError(f"sess_options is a {kind}", fix="pass a burnish.SessionOptions")
         check_providers(providers)
         self._settings = deepcopy(sess_options) or SessionOptions()
-        dims, threads = self._settings._dims, check_threads(self._settings.intra_op_num_threads or None)
+        if path := self._settings.optimized_model_filepath:
+            warnings.warn(f"burnish makes no optimised ONNX model, so it does not write {path}", stacklevel=2)
+        dims, threads = self._settings._dims, thread_count(self._settings)
         model = CachedModel(path_or_bytes, use_cache=not custom_ops)  # no digest can tell what a function will do
         self._inputs = {declared.name: declare_input(declared, dims) for declared in model.summary.inputs}
         self._variants = Variants(model, Options(dims, threads=threads, custom_ops=custom_ops or {}), self._inputs)
@@ -73,6 +83,18 @@ class InferenceSession:
 
     def get_providers(self) -> list[str]:
         return [CPU_PROVIDER]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {CPU_PROVIDER: {}}
+
+    def set_providers(
+        self, providers: Providers | None = None, provider_options: Sequence[Mapping[Any, Any]] | None = None
+    ) -> None:
+        """Checks the list as the constructor does. The session stays on the CPU."""
+        check_providers(providers)
+
+    def disable_fallback(self) -> None:
+        """Has no effect: there is no other provider to fall back on."""
 
     def get_session_options(self) -> SessionOptions:
         return deepcopy(self._settings)

@@ -1,12 +1,15 @@
 """The options and providers that onnxruntime's users pass to a session."""
 
+import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from numbers import Integral
 from typing import Any, TypeAlias
 
 from burnish.errors import OptionError
+from burnish.runtime.session import check_threads
 
 CPU_PROVIDER = "CPUExecutionProvider"
 
@@ -34,7 +37,7 @@ class ExecutionMode(IntEnum):
 class SessionOptions:
     """Only `intra_op_num_threads` and the overrides of dimensions have an effect."""
 
-    intra_op_num_threads: int = 0  # 0 is one for each usable core
+    intra_op_num_threads: int = 0  # 0 or less is one for each usable core
     inter_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
@@ -46,6 +49,7 @@ class SessionOptions:
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
+    optimized_model_filepath: str | os.PathLike[str] = ""
     _dims: dict[str, int] = field(default_factory=dict, init=False, repr=False)
 
     def add_free_dimension_override_by_name(self, name: str, value: int, /) -> None:
@@ -67,6 +71,24 @@ class RunOptions:
 
 def get_available_providers() -> list[str]:
     return [CPU_PROVIDER]
+
+
+def get_device() -> str:
+    return "CPU"
+
+
+def set_default_logger_severity(severity: int, /) -> None:
+    """Has no effect: burnish keeps no log."""
+
+
+def disable_telemetry_events() -> None:
+    """Has no effect: burnish sends none."""
+
+
+def thread_count(options: SessionOptions) -> int | None:
+    """None is one for each usable core."""
+    threads = options.intra_op_num_threads
+    return None if isinstance(threads, Integral) and threads <= 0 else check_threads(threads)
 
 
 def check_providers(providers: Providers | None) -> None:

@@ -5,22 +5,33 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from enum import IntEnum
+from math import prod
 from typing import Any, TypeAlias
 
 from numpy.typing import ArrayLike, NDArray
 
 from burnish.cache.models import COMPILING, CachedModel
-from burnish.errors import InputError, ModelError, UnderspecifiedError
-from burnish.inference.feeds import DeclaredInput, check_feed
-from burnish.options import Options
+from burnish.errors import ModelError, UnderspecifiedError, UnsuitedShapesError
+from burnish.inference.feeds import DeclaredInput, check_feed, free_sizes, unwrap_scalars
+from burnish.ir.index import MAX_EXTENT
+from burnish.options import Dims, Options
 from burnish.runtime.session import Session
 from burnish.runtime.signature import TensorInfo
 
 MOST_VARIANTS = 32
 LARGEST_FIXED_INPUT = 256  # elements: anything larger is data, which would differ at every run
-_SHAPE_CHECK_FAILED = "the inputs' shapes do not suit the model"
+_DATA_FIX = "work the shape out before the run, and give it to the model as an input of its own"
 
 Arrays: TypeAlias = Mapping[str, NDArray[Any]]
+
+
+class Fixed(IntEnum):
+    """How much a library knows of the inputs' sizes. The more it knows, the fewer runs it serves."""
+
+    NOTHING = 0
+    ONES = 1  # which free dimensions are 0, which are 1, and which are larger
+    SHAPES = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +39,7 @@ class Needs:
     """What the compiler must be told about a run."""
 
     values: frozenset[str] = frozenset()
-    shapes: bool = False
+    fixed: Fixed = Fixed.NOTHING
 
 
 class Variants:
@@ -36,7 +47,9 @@ class Variants:
         self._model: CachedModel | None = model
         self._options, self._inputs = options, inputs
         self._required = {name for name, declared in inputs.items() if not declared.optional}
+        self._scalars = [declared.info for declared in inputs.values() if not declared.info.shape]
         self._needs: dict[frozenset[str], Needs] = {}  # by the names that are fed
+        self._special_needs: dict[Hashable, Needs] = {}  # of the runs with certain ones, or certain shapes
         self._sessions: OrderedDict[Hashable, Session] = OrderedDict()  # least recently used first
         self._warned = False
         self._general: Session | None = None
@@ -44,7 +57,9 @@ class Variants:
         try:
             compiled = model.compile(self._options_for(self._required))
         except UnderspecifiedError as error:
-            self._needs[frozenset(self._required)] = Needs(frozenset(error.inputs), shapes=not error.inputs)
+            self._check_deciding(error.inputs, stacklevel=4)
+            needs = Needs(frozenset(error.inputs)) if error.inputs else Needs(fixed=Fixed.ONES)
+            self._needs[frozenset(self._required)] = needs
         else:
             self._general, self.outputs = compiled.session(), compiled.outputs
             fixed = all(isinstance(extent, int) for info in compiled.inputs for extent in info.shape)
@@ -52,56 +67,105 @@ class Variants:
                 self._model = None  # no run can need another library, so the file's copy of the weights can go
 
     def run(self, output_names: Sequence[str] | None, feed: Mapping[str, ArrayLike]) -> list[NDArray[Any]]:
-        try:
-            if self._general and isinstance(feed, Mapping) and feed.keys() == self._required:
-                return self._general.run(output_names, feed)
-            return self._run_variant(output_names, check_feed(feed, self._inputs), fix_shapes=False)
-        except InputError as error:
-            if not str(error).startswith(_SHAPE_CHECK_FAILED):
-                raise
-            unsuited = error
-        # A library takes two free dimensions that meet to be equal, but one may be a 1 that broadcasts.
-        try:
-            return self._run_variant(output_names, check_feed(feed, self._inputs), fix_shapes=True)
-        except ModelError as error:
-            raise unsuited from error
+        if isinstance(feed, Mapping):
+            if self._scalars:
+                feed = unwrap_scalars(feed, self._scalars)
+            if self._general and not self._special_needs and feed.keys() == self._required:
+                try:
+                    return self._general.run(output_names, feed)
+                except UnsuitedShapesError:
+                    if not self._model:
+                        raise
+        return self._run_variant(output_names, check_feed(feed, self._inputs))
 
-    def _run_variant(self, output_names: Sequence[str] | None, arrays: Arrays, fix_shapes: bool) -> list[NDArray[Any]]:
-        fed = frozenset(arrays)
-        known = self._needs.get(fed, Needs())
-        needs = replace(known, shapes=known.shapes or fix_shapes)
+    def _run_variant(self, output_names: Sequence[str] | None, arrays: Arrays) -> list[NDArray[Any]]:
+        """Tells the compiler more until a library serves this run, and remembers how much that took."""
+        fed, sizes = frozenset(arrays), free_sizes(arrays, self._inputs)
+        by_ones = fed, tuple(min(size, 2) for size in sizes.values())
+        by_shapes = tuple((name, array.shape) for name, array in arrays.items())
+        special = self._special_needs.get(by_shapes) or self._special_needs.get(by_ones)
+        needs = first = special or self._needs.get(fed, Needs())
+        unsuited: UnsuitedShapesError | None = None
         while True:
             try:
                 session = self._session(arrays, needs)
+                results = session.run(output_names, {name: x for name, x in arrays.items() if name not in needs.values})
                 break
-            except UnderspecifiedError as error:
-                more = Needs(needs.values | (fed & set(error.inputs)), needs.shapes or not error.inputs)
-                if more == needs:
+            except UnsuitedShapesError as error:
+                # A library takes two free dimensions that meet to be equal, but one may be a 1 that broadcasts.
+                if needs.fixed is Fixed.SHAPES:
                     raise
-                needs = more
-        if not fix_shapes:
-            self._needs[fed] = needs
-        return session.run(output_names, {name: x for name, x in arrays.items() if name not in needs.values})
+                unsuited = unsuited or error
+                try_ones = needs.fixed is Fixed.NOTHING and 1 in sizes.values()
+                needs = replace(needs, fixed=Fixed.ONES if try_ones else Fixed.SHAPES)
+            except ModelError as error:
+                if more := self._more_needs(needs, error, fed):
+                    needs = more
+                elif unsuited:
+                    raise unsuited from error
+                else:
+                    raise
+        if needs != first:
+            if not (special or unsuited):  # the compiler asked, as it would for any sizes
+                self._needs[fed] = replace(needs, fixed=min(needs.fixed, Fixed.ONES))
+            if needs.fixed:
+                # A library that failed for these shapes may still serve others with the same ones.
+                self._special_needs[by_shapes if unsuited and needs.fixed is Fixed.SHAPES else by_ones] = needs
+        return results
+
+    def _more_needs(self, needs: Needs, error: ModelError, fed: frozenset[str]) -> Needs | None:
+        """What to try after a compilation has failed, if anything may help."""
+        if isinstance(error, UnderspecifiedError):
+            if names := fed.intersection(error.inputs) - needs.values:
+                self._check_deciding(names, stacklevel=6)
+                return replace(needs, values=needs.values | names)
+            if not error.inputs and needs.fixed is Fixed.NOTHING:
+                return replace(needs, fixed=Fixed.ONES)
+        return replace(needs, fixed=Fixed.SHAPES) if needs.fixed is Fixed.ONES else None
+
+    def _check_deciding(self, names: Iterable[str], stacklevel: int) -> None:
+        """Judges inputs that decide a shape by their declarations, so that a small trial shows what full use will."""
+        for name in sorted(names):
+            declared = self._inputs[name]
+            shape = declared.info.shape
+            fixed = [extent for extent in shape if isinstance(extent, int)]
+            is_list_of_sizes = len(shape) == 1 and declared.info.dtype.kind in "iu"
+            if len(fixed) == len(shape):
+                _refuse_data(name, prod(fixed))
+            elif declared.ranked and not is_list_of_sizes:
+                warnings.warn(
+                    f"the contents of input {name!r} decide a shape, so burnish compiles the model for each value, "
+                    f"and refuses one of over {LARGEST_FIXED_INPUT} elements; {_DATA_FIX}",
+                    stacklevel=stacklevel,
+                )
 
     def _session(self, arrays: Arrays, needs: Needs) -> Session:
+        if self._general and needs == Needs() and arrays.keys() == self._required:
+            return self._general
         values = {name: array for name, array in arrays.items() if name in needs.values}
-        shapes = {name: array.shape for name, array in arrays.items() if needs.shapes and name not in values}
+        others = {name: array for name, array in arrays.items() if name not in values}
         for name, array in values.items():
-            _refuse_data(name, array)
-        key = (tuple(arrays), tuple(shapes.items()), tuple((name, x.shape, x.tobytes()) for name, x in values.items()))
+            _refuse_data(name, array.size)
+        shapes = {name: array.shape for name, array in others.items() if needs.fixed is Fixed.SHAPES}
+        sizes = free_sizes(others, self._inputs) if needs.fixed is Fixed.ONES else {}
+        # The lower bound settles tests for 1, such as the If that torch writes for `squeeze`.
+        dims: Dims = {name: size if size < 2 else (2, MAX_EXTENT) for name, size in sizes.items()}
+        contents = tuple((name, x.shape, x.tobytes()) for name, x in values.items())
+        key = (tuple(arrays), tuple(dims.items()), tuple(shapes.items()), contents)
         with suppress(KeyError):  # no lock, so that a compilation does not hold up the runs that need none
             self._sessions.move_to_end(key)
             return self._sessions[key]
         with COMPILING:
             if (session := self._sessions.get(key)) is None:
-                session = self._sessions[key] = self._compile(arrays, values, shapes)
+                session = self._sessions[key] = self._compile(arrays, values, dims, shapes)
                 self._evict()
             return session
 
-    def _compile(self, arrays: Arrays, values: Arrays, shapes: Mapping[str, tuple[int, ...]]) -> Session:
+    def _compile(self, arrays: Arrays, values: Arrays, dims: Dims, shapes: Mapping[str, tuple[int, ...]]) -> Session:
         assert self._model
         constants = {name: array.copy() for name, array in values.items()}
-        options = replace(self._options_for(arrays.keys() - values.keys()), shapes=shapes, values=constants)
+        options = self._options_for(arrays.keys() - values.keys())
+        options = replace(options, dims={**options.dims, **dims}, shapes=shapes, values=constants)
         return self._model.compile(options, overridden=arrays.keys() - self._required).session()
 
     def _options_for(self, inputs: Iterable[str]) -> Options:
@@ -122,11 +186,11 @@ class Variants:
             )
 
 
-def _refuse_data(name: str, array: NDArray[Any]) -> None:
-    if array.size > LARGEST_FIXED_INPUT:
+def _refuse_data(name: str, size: int) -> None:
+    if size > LARGEST_FIXED_INPUT:
         raise ModelError(
-            f"its contents decide a shape, and with {array.size} elements it is too large to compile for each value "
+            f"its contents decide a shape, and with {size} elements it is too large to compile for each value "
             f"(the limit is {LARGEST_FIXED_INPUT})",
             where=f"input {name!r}",
-            fix="work the shape out before the run, and give it to the model as an input of its own",
+            fix=_DATA_FIX,
         )

@@ -8,10 +8,11 @@ from ctypes import POINTER, byref, c_char, c_int32, c_int64, c_void_p
 from itertools import count
 from typing import Any
 
-from burnish.errors import BurnishError, InputError, LibraryError, RunError
+from burnish.errors import BurnishError, InputError, LibraryError, RunError, UnsuitedShapesError
 from burnish.runtime.library import LibraryFile
 
 _ERRORS: dict[int, type[BurnishError]] = {1: InputError, 2: RunError, 3: RunError, 4: LibraryError}
+_UNSUITED = "the inputs' shapes do not suit the model"  # from shapes.c; it has no status code of its own
 _loads = count()
 
 
@@ -66,4 +67,6 @@ class NativeLibrary:
         """Call a function that reports errors, and raise them."""
         error = CError()
         if status := self.functions[name](*arguments, byref(error)):
-            raise _ERRORS[status](error.message.decode(errors="replace"), where=where)
+            message = error.message.decode(errors="replace")
+            kind = UnsuitedShapesError if message.startswith(_UNSUITED) else _ERRORS[status]
+            raise kind(message, where=where)
