@@ -36,6 +36,10 @@ class LibraryError(BurnishError):
     """A file is not a burnish library that this machine can run."""
 
 
+class RecordsError(BurnishError):
+    """A tuning database, a record file or a hub cannot be used."""
+
+
 class InputError(BurnishError):
     """The arrays given to a run do not fit the model."""
 
