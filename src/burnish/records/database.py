@@ -1,0 +1,170 @@
+"""The tuning database: a log of records that only grows, and that many processes share."""
+
+import hashlib
+import os
+import sqlite3
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import platformdirs
+
+from burnish.errors import RecordsError
+from burnish.records.encoding import (
+    Malformed,
+    compact_json,
+    current_choices,
+    decode,
+    decode_work,
+    encode_checked,
+    parse_json,
+)
+from burnish.records.record import Record, Work
+from burnish.records.storage import FORMAT_VERSION, Storage, check_intact, is_database
+
+__all__ = ["DATABASE_VARIABLE", "Database", "database_path", "default_path", "is_database"]
+
+DATABASE_VARIABLE = "BURNISH_DB"
+
+_PLAIN_COLUMNS = ("cpu", "threads", "revision", "created", "seconds", "speedup", "failure")
+_COLUMNS = ", ".join(("work", "schedule", "default_schedule", *_PLAIN_COLUMNS))
+_INSERT = f"INSERT INTO records (digest, {_COLUMNS}) VALUES (?{', ?' * 10}) ON CONFLICT (digest) DO NOTHING"
+# Superseded choices are dropped here, which saves decoding them.
+_CHOICES = f"""
+    SELECT {_COLUMNS} FROM (
+        SELECT {_COLUMNS}, rank() OVER (PARTITION BY cpu, threads, work ORDER BY revision DESC, created DESC) AS place
+        FROM records INDEXED BY choices WHERE default_schedule IS NOT NULL
+    ) WHERE place = 1"""
+_TRIALS = f"""
+    SELECT id, {_COLUMNS} FROM records INDEXED BY trials
+    WHERE default_schedule IS NULL AND cpu = ? AND threads = ? AND work IN (SELECT id FROM works WHERE form = ?)"""
+_COUNTS = """
+    SELECT cpu, threads, count(DISTINCT work), count(*) - count(default_schedule), count(failure)
+    FROM records GROUP BY cpu, threads ORDER BY cpu, threads"""
+_PAGE_RECORDS = 4096
+_DIGEST_BYTES = 16
+
+
+def default_path() -> Path | None:
+    """The database that the environment asks for, or None if it turns the database off."""
+    if chosen := os.environ.get(DATABASE_VARIABLE):
+        return database_path(chosen)
+    return platformdirs.user_data_path("burnish") / "tuning.db"
+
+
+def database_path(db: str | os.PathLike[str] | None) -> Path | None:
+    """The file that a `db` option stands for: None is the default one, and "NONE" is none."""
+    if db is None:
+        return default_path()
+    return None if os.fspath(db) == "NONE" else Path(os.path.expanduser(db))
+
+
+class Database:
+    """In memory if `path` is None. A file that does not exist is empty, and only writing creates it."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        self._storage = Storage(path)
+        with self._storage.reading():  # refuses a foreign or newer file at once
+            pass
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._storage.close()
+
+    def require_writable(self) -> None:
+        """Fail now if `add` would. This creates the file."""
+        self._storage.require_writable()
+
+    def add(self, records: Iterable[Record]) -> int:
+        """Store all or none, and return how many were new."""
+        try:
+            encoded = [(record.work, encode_checked(record)) for record in records]  # before locking anyone out
+        except Malformed as error:
+            raise RecordsError(str(error), where=f"cannot add a record to {self._storage.where}") from error
+        if not encoded:
+            return 0
+        with self._storage.writing() as connection:
+            works = {work: fields["work"] for work, fields in encoded}
+            ids = {work: _work_id(connection, fields) for work, fields in works.items()}
+            return connection.executemany(_INSERT, (_row(fields, ids[work]) for work, fields in encoded)).rowcount
+
+    def trials(self, cpu: str, threads: int, forms: Collection[str]) -> list[Record]:
+        """Those of all revisions, oldest first."""
+        with self._storage.reading() as connection:
+            rows = sorted(row for form in set(forms) for row in connection.execute(_TRIALS, (cpu, threads, form)))
+            return sorted(_records(connection, (row[1:] for row in rows)), key=lambda record: record.created)
+
+    def choices(self) -> list[Record]:
+        """The current ones."""
+        with self._storage.reading() as connection:
+            return _choices(connection)
+
+    def choices_digest(self) -> str:
+        """Changes with every new choice, and with nothing else. Much cheaper than `choices`."""
+        query = "SELECT hex(digest) FROM records INDEXED BY choices WHERE default_schedule IS NOT NULL ORDER BY digest"
+        with self._storage.reading() as connection:
+            return hashlib.sha256("".join(row[0] for row in connection.execute(query)).encode()).hexdigest()
+
+    def records(self) -> Iterator[Record]:
+        """All, in the order of storing. They are read by the page, so that a slow consumer holds up no writer."""
+        query = f"SELECT id, {_COLUMNS} FROM records WHERE id > ? ORDER BY id LIMIT {_PAGE_RECORDS}"
+        last = 0
+        while True:
+            with self._storage.reading() as connection:
+                rows = connection.execute(query, (last,)).fetchall()
+                page = _records(connection, (row[1:] for row in rows))
+            if not rows:
+                return
+            last = rows[-1][0]
+            yield from page
+
+    def summary(self) -> dict[str, Any]:
+        """Counts of trials, of those that failed and of current choices: in all, and by CPU and thread count."""
+        with self._storage.reading() as connection:
+            check_intact(connection)
+            names = ("cpu", "threads", "works", "trials", "failures")
+            groups = {row[:2]: dict(zip(names, row, strict=True), choices=0) for row in connection.execute(_COUNTS)}
+            for choice in _choices(connection):
+                groups[choice.cpu, choice.threads]["choices"] += 1
+        totals = {name: sum(group[name] for group in groups.values()) for name in ("trials", "failures", "choices")}
+        return {"format": FORMAT_VERSION, **totals, "cpus": list(groups.values())}
+
+
+def _work_id(connection: sqlite3.Connection, work: dict[str, Any]) -> int:
+    key = work["form"], compact_json(work["sizes"]), work["text"]
+    connection.execute("INSERT OR IGNORE INTO works (form, sizes, text) VALUES (?, ?, ?)", key)
+    return int(connection.execute("SELECT id FROM works WHERE form = ? AND sizes = ? AND text = ?", key).fetchone()[0])
+
+
+def _row(fields: dict[str, Any], work_id: int) -> tuple[object, ...]:
+    digest = hashlib.sha256(compact_json(fields).encode()).digest()[:_DIGEST_BYTES]  # part of the format
+    default = compact_json(fields["default"]) if "default" in fields else None
+    return digest, work_id, compact_json(fields["schedule"]), default, *map(fields.get, _PLAIN_COLUMNS)
+
+
+def _choices(connection: sqlite3.Connection) -> list[Record]:
+    return current_choices(_records(connection, connection.execute(_CHOICES)))
+
+
+def _records(connection: sqlite3.Connection, rows: Iterable[tuple[Any, ...]]) -> list[Record]:
+    works: dict[int, Work] = {}
+    records = []
+    for work_id, schedule, default, *plain in rows:
+        if work_id not in works:
+            works[work_id] = _work(connection, work_id)
+        fields = dict(zip(_PLAIN_COLUMNS, plain, strict=True))
+        fields.update(schedule=parse_json(schedule), default=None if default is None else parse_json(default))
+        records.append(decode(fields, works[work_id]))
+    return records
+
+
+def _work(connection: sqlite3.Connection, work_id: int) -> Work:
+    if not (row := connection.execute("SELECT text, form, sizes FROM works WHERE id = ?", (work_id,)).fetchone()):
+        raise Malformed("a record's work is missing")
+    return decode_work({"text": row[0], "form": row[1], "sizes": parse_json(row[2])})

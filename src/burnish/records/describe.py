@@ -1,0 +1,82 @@
+"""Describes a kernel's work in words and numbers. The text is a key in users' databases: its form must not change.
+
+    contraction 128x1536 over 384: f32[1536,1] = const f32[0,1,0] f32[384,0,1] const f32[0,1,1536]; add*3 div erf mul*3
+
+Each stage gives its family, its extents and those that it reduces over; then the type and the stride along each of
+those axes for its output and its operands; then its other operations. A free extent or stride is given as its range.
+"""
+
+from collections import Counter
+from functools import lru_cache
+
+from burnish.ir.expr import Cast, Expr, Guard, Inside, Load, Lookup, Op, Reduce
+from burnish.ir.graph import Stage
+from burnish.ir.index import MAX_EXTENT, Index, Symbol, extents, nominal, product, stride
+from burnish.ir.node import contains, find, substitute
+from burnish.ir.program import Kernel
+from burnish.records.record import Work
+from burnish.schedule.operands import Operands
+from burnish.target import Target
+
+
+def describe_cpu(target: Target) -> str:
+    return f"{target.name}/{target.tune_cpu}"
+
+
+@lru_cache(maxsize=1024)
+def describe(kernel: Kernel) -> Work:
+    suffix = "" if kernel.exact else " | any algorithm"
+    main = max(kernel.stages, key=lambda stage: (stage.family == "contraction", nominal(stage.points)))
+    form = " | ".join(f"{stage.family} {_type(stage.body)}" for stage in kernel.stages)
+    free = " | free" if contains(Symbol, *(stage.points for stage in kernel.stages)) else ""
+    return Work(" | ".join(map(_describe_stage, kernel.stages)) + suffix, form + suffix + free, _sizes(main))
+
+
+def _sizes(stage: Stage) -> tuple[int, ...]:
+    """Batches, rows, columns and steps of a reduction."""
+    if stage.family == "contraction":
+        return Operands.of(stage).sizes
+    *rest, rows, columns = (1, 1, *extents(stage.outer_axes))
+    return tuple(max(nominal(size), 1) for size in (product(rest), rows, columns, product(extents(stage.inner_axes))))
+
+
+def _describe_stage(stage: Stage) -> str:
+    axes = (*stage.outer_axes, *stage.inner_axes)
+
+    def access(load: Load) -> str:
+        steps = (stride(load.indices[0], axis) for axis in axes)
+        kind = "const " * (load.tensor.role == "constant") + "gathered " * contains(Lookup, load)
+        return f"{kind}{_type(load)}[{','.join('?' if step is None else _range(step) for step in steps)}]"
+
+    shape, depth = ("x".join(map(_range, extents(group))) for group in (stage.outer_axes, stage.inner_axes))
+    operations = Counter(name for node in find(Expr, stage.body) if (name := _operation(node)))
+    return (
+        f"{stage.family} {shape or 1}{f' over {depth}' * bool(depth)}: {access(Load(stage.output, stage.index))} = "
+        f"{' '.join(sorted(map(access, stage.loads)))}; "
+        + " ".join(name + f"*{count}" * (count > 1) for name, count in sorted(operations.items()))
+    ).strip()
+
+
+def _operation(node: Expr) -> str:
+    match node:
+        case Op(name):
+            return name
+        case Reduce(operation):
+            return f"reduce_{operation}"
+        case Cast():
+            return f"to_{_type(node)}"
+        case Guard(Inside(index, extent)):
+            return f"pad({-nominal(index)},{_range(extent)})" if not contains(Symbol, index) else "pad"
+    return "guard" if isinstance(node, Guard) else ""
+
+
+def _type(value: Expr) -> str:
+    name = value.dtype.name
+    return name.replace("float", "f").replace("uint", "u").replace("int", "i")
+
+
+def _range(value: Index) -> str:
+    """By its values where all the dimensions are lowest and where all are highest. Their names do not matter."""
+    symbols = find(Symbol, value)
+    low, high = (nominal(substitute(value, {s: getattr(s, end) for s in symbols})) for end in ("low", "high"))
+    return str(low) if not symbols else f"({low}..{high if abs(high) < MAX_EXTENT >> 12 else ''})"

@@ -1,0 +1,161 @@
+"""A hub of pre-tuned records: an index and packages, in a folder or on a static server."""
+
+import hashlib
+import os
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote, unquote, urlsplit
+
+import platformdirs
+
+from burnish.errors import OptionError, RecordsError
+from burnish.records.encoding import current_choices
+from burnish.records.index import INDEX_FILE, Index, Package, parse_index
+from burnish.records.lines import parse_records, replacing_records
+from burnish.records.record import Record
+
+HUB_VARIABLE = "BURNISH_HUB"
+BUNDLED = Path(__file__).with_name("bundled")
+FRESH_SECONDS = 24 * 60 * 60
+MOST_BYTES = 64 << 20  # of any one file
+
+_LOCATIONS = "give a folder, a file:// URL, an http:// or https:// URL, or NONE"
+
+
+class Hub:
+    """A hub in a folder. It is read in place."""
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+
+    def index(self, on_stale: Callable[[RecordsError], None]) -> Index:
+        """If the hub fails and an old copy serves instead, `on_stale` is told why."""
+        return parse_index(self._read(INDEX_FILE), self._address(INDEX_FILE))
+
+    def choices(self, package: Package) -> list[Record]:
+        records = parse_records(self._package(package), self._address(package.file))
+        return current_choices(record for record in records if record.cpu == package.cpu)
+
+    def fetch(self) -> list[Package]:
+        """Check the newest package of every CPU, and have it at hand for when the hub cannot be reached."""
+        packages = parse_index(self._read(INDEX_FILE), self._address(INDEX_FILE)).newest()
+        for package in packages:
+            self.choices(package)
+        return packages
+
+    def _package(self, package: Package) -> bytes:
+        content = self._read(package.file)
+        if hashlib.sha256(content).hexdigest() != package.sha256:
+            raise RecordsError("its SHA-256 is not the one in the index", where=self._address(package.file))
+        return content
+
+    def _read(self, file: str) -> bytes:
+        address = self._address(file)
+        if len(content := self._load(address)) > MOST_BYTES:
+            raise RecordsError(f"it is larger than the {MOST_BYTES} bytes allowed", where=address)
+        return content
+
+    def _address(self, file: str) -> str:
+        return os.path.join(self.location, file)
+
+    def _load(self, address: str) -> bytes:
+        try:
+            with open(address, "rb") as file:
+                return file.read(min(os.fstat(file.fileno()).st_size, MOST_BYTES + 1))
+        except OSError as error:
+            raise RecordsError(error.strerror or str(error), where=f"cannot read {address}") from error
+
+
+class RemoteHub(Hub):
+    """A hub on a server, with a cache of its own. Nothing enters the cache unchecked, or leaves it so."""
+
+    def __init__(self, location: str) -> None:
+        super().__init__(location)
+        self.cache = platformdirs.user_cache_path("burnish") / "hubs" / hashlib.sha256(location.encode()).hexdigest()
+
+    def index(self, on_stale: Callable[[RecordsError], None]) -> Index:
+        cached, path = None, self.cache / INDEX_FILE
+        with suppress(OSError, RecordsError):
+            cached = parse_index(path.read_bytes(), str(path))
+            if abs(time.time() - path.stat().st_mtime) < FRESH_SECONDS:
+                return cached
+        try:
+            content = self._read(INDEX_FILE)
+            index = parse_index(content, self._address(INDEX_FILE))
+        except RecordsError as error:
+            if cached is None:
+                raise
+            on_stale(error)
+            return cached
+        with suppress(RecordsError):  # a compile needs no cache
+            self._keep(INDEX_FILE, content)
+        return index
+
+    def fetch(self) -> list[Package]:
+        content = self._read(INDEX_FILE)
+        packages = parse_index(content, self._address(INDEX_FILE)).newest()
+        for package in packages:
+            self.choices(package)
+            if self._cached(package) is None:  # this time that is a failure
+                self._keep(package.sha256, super()._package(package))
+        self._keep(INDEX_FILE, content)  # last, so that a failure leaves the old index with its packages
+        return packages
+
+    def _package(self, package: Package) -> bytes:
+        if (content := self._cached(package)) is None:
+            content = super()._package(package)
+            with suppress(RecordsError):
+                self._keep(package.sha256, content)
+        return content
+
+    def _cached(self, package: Package) -> bytes | None:
+        try:
+            content = (self.cache / package.sha256).read_bytes()
+        except OSError:
+            return None
+        return content if hashlib.sha256(content).hexdigest() == package.sha256 else None
+
+    def _keep(self, name: str, content: bytes) -> None:
+        with suppress(OSError):  # writing then says what is wrong
+            self.cache.mkdir(parents=True, exist_ok=True)
+        with replacing_records(self.cache / name) as draft:
+            draft.write_bytes(content)
+
+    def _address(self, file: str) -> str:
+        parts = urlsplit(self.location)
+        return parts._replace(path=f"{parts.path}/{file}").geturl()
+
+    def _load(self, address: str) -> bytes:
+        from burnish.records.download import download
+
+        return download(address, MOST_BYTES)
+
+
+def open_hub(location: str | os.PathLike[str] | None = None) -> Hub | None:
+    """The hub at `location`, else the environment's, else the bundled one; None if it is turned off. Reads nothing."""
+    given = "" if location is None else os.fspath(location)
+    where = "hub" if given else f"${HUB_VARIABLE}"
+    chosen = given or os.environ.get(HUB_VARIABLE) or str(BUNDLED)
+    if chosen == "NONE":
+        return None
+    if not re.match(r"[a-z][a-z0-9+.-]*://|(file|https?):/", chosen, re.IGNORECASE):
+        return Hub(os.path.abspath(_folder_of(os.path.expanduser(chosen))))
+    with suppress(ValueError):
+        parts = urlsplit(chosen)
+        if parts.scheme == "file" and parts.netloc in ("", "localhost"):
+            return Hub(os.path.abspath(_folder_of(unquote(parts.path))))
+        if parts.username is not None:
+            raise OptionError("a hub's URL cannot hold a user name or a password", where=where, fix=_LOCATIONS)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:  # a bad port raises
+            path = quote(_folder_of(parts.path).rstrip("/"), safe="/%:@+,=")
+            return RemoteHub(parts._replace(path=path, fragment="").geturl())
+    raise OptionError(f"{chosen!r} is not a hub's location", where=where, fix=_LOCATIONS)
+
+
+def _folder_of(path: str) -> str:
+    """People name the index as often as its folder."""
+    folder, name = os.path.split(path)
+    return folder if name == INDEX_FILE else path

@@ -1,0 +1,41 @@
+"""Schedules a kernel from what tuning has found: for the same work, or else for similar work, or else by default."""
+
+from dataclasses import replace
+
+from burnish.ir.program import Kernel
+from burnish.records.describe import describe, describe_cpu
+from burnish.records.record import Decisions
+from burnish.records.sources import Found, Sources
+from burnish.schedule.decisions import following
+from burnish.schedule.plans import Plan, default_plan, make_plan
+from burnish.target import Target
+
+# A gain on other sizes is expected to carry over if it exceeds this, and as much again for each doubling of a size.
+LEAST_GAIN = 0.05
+
+
+def recall(sources: Sources, kernel: Kernel, target: Target) -> Plan:
+    key = describe_cpu(target), target.threads, describe(kernel)
+    for found in sources.find(*key):
+        if plan := fitted(kernel, target, found.record.schedule):
+            return replace(plan, source=found.source)
+    default = default_plan(kernel, target)
+    for found in sources.similar(*key):
+        if (changes := _promising_changes(found, default.values)) and (plan := fitted(kernel, target, changes)):
+            return replace(plan, source=f"adapted from {found.source}")
+    return default
+
+
+def fitted(kernel: Kernel, target: Target, schedule: Decisions) -> Plan | None:
+    """None if a decision is not one that the kernel has, or has an illegal value. Those left out get their defaults."""
+    plan = make_plan(kernel, target, following(schedule))
+    return plan if schedule.items() <= plan.values.items() else None
+
+
+def _promising_changes(found: Found, default: Decisions) -> Decisions:
+    """What tuning changed for similar work, if it started from the same values as hold here and gained enough."""
+    record = found.record
+    before = record.default or {}
+    changes = {name: value for name, value in record.schedule.items() if before.get(name) != value}
+    is_alike = all(before.get(name) == default.get(name) for name in changes)
+    return changes if is_alike and (record.speedup or 1) > 1 + LEAST_GAIN * (1 + found.distance) else {}
