@@ -5,10 +5,13 @@ import pytest
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keeps burnish's cache out of the user's home. Downloaded models and zig's own libraries stay where they are."""
+    """Keeps burnish's files out of the user's home. Downloaded models and zig's own libraries stay where they are."""
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", f"{cache}/huggingface"))
         patch.setenv("ZIG_GLOBAL_CACHE_DIR", os.environ.get("ZIG_GLOBAL_CACHE_DIR", f"{cache}/zig"))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+        patch.setenv("BURNISH_HUB", "NONE")
+        patch.delenv("BURNISH_DB", raising=False)
         yield

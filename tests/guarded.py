@@ -4,10 +4,12 @@ import ctypes
 import mmap
 import random
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 
 from burnish.backends import native
+from burnish.graph import kernels
 from burnish.ir.graph import Port
 from burnish.ir.program import Arena
 from burnish.model import CompiledModel
@@ -16,8 +18,8 @@ from burnish.pipeline import plan
 from burnish.runtime.session import _tensors
 from burnish.runtime.signature import DTYPE_CODES
 from burnish.schedule.contraction import ContractionSchedule
-from burnish.schedule.families import default_schedule
 from burnish.schedule.nest import NestSchedule
+from burnish.schedule.plans import Plan, default_plan, make_plan
 from burnish.schedule.row import RowSchedule
 from burnish.target import find_target
 
@@ -38,30 +40,36 @@ def guarded_array(shape, dtype, at_end):
 
 
 def random_scheduler(seed):
+    """Half the time a schedule that the tuner could try, and else one beyond its options, or of another family."""
     choose = random.Random(seed).choice
 
-    def schedule(kernel, target):
+    def wild(stage, legal):
         lanes, flag = choose([1, 2, 4, 8, 8, 16]), lambda: choose([False, True])
-        if kernel.stage.family == "scatter":
-            return default_schedule(kernel, target)
-        if kernel.stage.family == "contraction" and choose([True] * 4 + [False]):
+        if stage.family == "scatter" or flag():
+            return legal
+        if stage.family == "contraction" and choose([True] * 4 + [False]):
             sizes = choose([1, 2, 3]), choose([1, 2, 3, 5, 6]), choose([1, 2, 7])
             return ContractionSchedule(lanes, *sizes, choose([1, 2, 9]), choose([1, 2, 4]), flag(), flag())
-        if kernel.stage.inner_axes and choose([True, False]):
+        if stage.inner_axes and flag():
             return RowSchedule(lanes, choose([1, 2, 3]), choose([1, 2, 5]), flag())
         return NestSchedule(
             lanes, choose([1, 2]), choose([1, 2, 3]), choose([1, 2, 99]), choose([1, 3]), choose([1, 4])
         )
 
+    def schedule(kernel, target):
+        plan = make_plan(kernel, target, lambda name, default, options: choose(options))
+        return replace(plan, schedules=tuple(map(wild, plan.stages, plan.schedules)))
+
     return schedule
 
 
 def plain_scheduler(kernel, target):
-    return NestSchedule()
+    return Plan(kernel.stages, (NestSchedule(),) * len(kernel.stages), None, {}, {})
 
 
-def run_guarded(model, feeds, scheduler=default_schedule, target=None):
-    program = plan(model, Options(), lambda *_: None)
+def run_guarded(model, feeds, scheduler=default_plan, target=None):
+    with mock.patch.object(kernels, "SMALLEST_LINK_BYTES", 0):  # so that small models have chains too
+        program = plan(model, Options())
     graph = program.graph
     exposed = tuple(Port(tensor.name, tensor) for tensor in program.arena.slots)
     program = replace(program, graph=replace(graph, outputs=graph.outputs + exposed), arena=Arena())

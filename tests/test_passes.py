@@ -1,5 +1,7 @@
 """What the passes are for: the kernels that come out, and the memory that they need."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 from models import build, check, convnet, encoder, normal, parse, tokens
@@ -12,17 +14,16 @@ from burnish.pipeline import plan
 
 
 def planned(model, **options):
-    return plan(model, Options(**options), lambda *_: None)
+    return plan(model, Options(**options))
 
 
 def families(model, **options):
-    return [call.kernel.stage.family for call in planned(model, **options).calls]
+    return [stage.family for call in planned(model, **options).calls for stage in call.kernel.stages]
 
 
 @pytest.mark.parametrize("dims", [{}, {"batch": 2, "length": 9}])
 def test_views_and_shape_arithmetic_cost_no_kernel(dims):
-    attention = ["map", "contraction", "row", "contraction"]
-    assert families(encoder(), dims=dims) == ["map", *["contraction"] * 3, *attention, "contraction", "row"]
+    assert Counter(families(encoder(), dims=dims)) == {"map": 2, "contraction": 6, "row": 2}
 
 
 def test_equal_work_is_one_kernel():
@@ -33,8 +34,7 @@ def test_equal_work_is_one_kernel():
 def test_convolutions_take_their_epilogues_and_run_channels_last():
     program = planned(convnet())
     assert families(convnet()) == ["map", "contraction", "window", "window", "contraction", "window", "contraction"]
-    for call in program.calls[1:5]:
-        stage = call.kernel.stage
+    for stage in [stage for call in program.calls for stage in call.kernel.stages][1:5]:
         assert (stage.axes[-1].extent, stride(stage.index[0], stage.axes[-1])) == (16, 1)
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
+from functools import partial
 
 from burnish.backends import native
 from burnish.errors import OptionError, suggest
@@ -14,29 +15,29 @@ from burnish.graph.kernels import extract_kernels
 from burnish.graph.layout import choose_layouts
 from burnish.graph.memory import plan_memory
 from burnish.graph.simplify import inline_views, remove_unused
-from burnish.graph.winograd import use_winograd
 from burnish.ir.graph import Graph
 from burnish.ir.printer import format_graph, format_program
 from burnish.ir.program import Program
 from burnish.ir.verify import verify_graph, verify_program
 from burnish.linking.bundle import Bundle
 from burnish.options import Options
+from burnish.records.recall import recall
+from burnish.records.sources import Sources
 from burnish.runtime.session import check_threads
-from burnish.schedule.families import default_schedule
-from burnish.target import find_target
+from burnish.target import Target, find_target
 
-PASSES = ("import", "views", "families", "fuse", "winograd", "layout", "kernels", "memory")
+PASSES = ("import", "views", "families", "fuse", "layout", "kernels", "memory")
 
 
-def plan(model: ModelSource, options: Options, show: Callable[[str, Graph | Program], None]) -> Program:
+def plan(
+    model: ModelSource, options: Options, show: Callable[[str, Graph | Program], None] = lambda *_: None
+) -> Program:
     """Everything but the kernels' code. `show` is given the IR after each pass."""
-    target = find_target(options.target, options.threads)
     graph_passes: list[Callable[[Graph], Graph]] = [
         remove_unused,
         inline_views,
         classify,
         fuse,
-        lambda graph: graph if options.exact else use_winograd(graph, target),
         choose_layouts,
     ]
     graph = import_model(read_model(model), options, custom_definitions(options.custom_ops))
@@ -44,19 +45,25 @@ def plan(model: ModelSource, options: Options, show: Callable[[str, Graph | Prog
         graph = run(graph)
         show(name, graph)
         verify_graph(graph)
-    show("kernels", program := extract_kernels(graph))
+    show("kernels", program := extract_kernels(graph, options.exact))
     show("memory", program := plan_memory(program))
     verify_program(program)
     return program
 
 
+def target_of(options: Options) -> Target:
+    """Also checks the options that need no model."""
+    if not isinstance(options.name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", options.name):
+        cause = f"the name {options.name!r} cannot start a C symbol"
+        raise OptionError(cause, fix="use a letter, then letters, digits or _")
+    return find_target(options.target, check_threads(options.threads))
+
+
 def compile_model(model: ModelSource, options: Options) -> Bundle:
-    name = options.name
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
-        raise OptionError(f"the name {name!r} cannot start a C symbol", fix="use a letter, then letters, digits or _")
-    threads = check_threads(options.threads)
-    machine = find_target(options.target, threads)
-    return native.build(plan(model, options, lambda *_: None), machine, default_schedule, name, threads)
+    target, sources = target_of(options), Sources(options.db, options.records, options.hub)
+    return native.build(
+        plan(model, options), target, partial(recall, sources), options.name, check_threads(options.threads)
+    )
 
 
 def ir_after(passes: Collection[str], model: ModelSource, options: Options) -> dict[str, str]:

@@ -1,55 +1,64 @@
 """The native back end: schedules each kernel, generates its code, and packs its weights."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
-from burnish.codegen.llvm import emit_function, emit_module, scratch_offsets
+from burnish.codegen.llvm import emit_kernel, emit_module
 from burnish.codegen.machine import compile_object
 from burnish.ir.expr import Tensor
 from burnish.ir.graph import Port
+from burnish.ir.index import maximum
+from burnish.ir.loops import Function
 from burnish.ir.printer import format_function
-from burnish.ir.program import Call, Kernel, Program
+from burnish.ir.program import Call, Kernel, Program, Recipe
+from burnish.ir.scalars import Array
 from burnish.ir.verify import verify_function
 from burnish.linking.bundle import Bundle
 from burnish.linking.constants import ConstantTable
 from burnish.linking.tables import Place, Step, nest_steps, program_source
 from burnish.runtime.manifest import KernelInfo, Manifest
 from burnish.runtime.signature import TensorInfo
-from burnish.schedule.families import Schedule, lower
-from burnish.schedule.lowered import Lowered, Packing
+from burnish.schedule.plans import Lowered, Plan, lower
 from burnish.target import Target
 from burnish.version import __version__
 
-Scheduler = Callable[[Kernel, Target], Schedule]
+Scheduler = Callable[[Kernel, Target], Plan]
 
 
 @dataclass(frozen=True, slots=True)
 class _Scheduled:
     name: str
-    schedule: Schedule
+    plan: Plan
     lowered: Lowered
+
+    @property
+    def functions(self) -> dict[str, Function]:
+        """By symbol."""
+        functions = self.lowered.functions
+        return {self.name + f"_{n}" * (len(functions) > 1): function for n, function in enumerate(functions)}
 
 
 def build(program: Program, target: Target, scheduler: Scheduler, name: str, threads: int | None) -> Bundle:
     graph = program.graph
-    kernels = {}
+    symbols = (*graph.symbols, *graph.counters)
+    kernels, definitions = {}, []
+    sources: dict[str, dict[str, str]] = {"loops": {}, "llvm": {}}
     for number, kernel in enumerate(program.kernels):
-        schedule = scheduler(kernel, target)
-        kernels[kernel] = _Scheduled(f"kernel_{number}_{kernel.stage.family}", schedule, lower(kernel, schedule))
-        verify_function(kernels[kernel].lowered.function)
-    functions = {scheduled.name: scheduled.lowered.function for scheduled in kernels.values()}
-    symbols = graph.symbols + graph.counters
-    emitted = {symbol: emit_function(symbol, function, symbols, target) for symbol, function in functions.items()}
-    sources = {
-        "loops": {symbol: format_function(symbol, function) for symbol, function in functions.items()},
-        "llvm": {symbol: emit_module([definition], target) for symbol, definition in emitted.items()},
-    }
-    code = compile_object(emit_module(list(emitted.values()), target), target.architecture, target.features)
+        plan = scheduler(kernel, target)
+        kernels[kernel] = each = _Scheduled(f"kernel_{number}_{kernel.family}", plan, lower(kernel, plan))
+        for function in each.lowered.functions:
+            verify_function(function)
+        emitted = [part for pair in each.functions.items() for part in emit_kernel(*pair, symbols, target)]
+        definitions += emitted
+        sources["loops"][each.name] = "\n\n".join(format_function(*pair) for pair in each.functions.items())
+        sources["llvm"][each.name] = emit_module(emitted, target)
+    code = compile_object(emit_module(definitions, target), target.architecture, target.features)
 
     places = _Places(program)
-    calls = [(call.region, places.step(call, kernels[call.kernel])) for call in program.calls]
+    calls = [(call.region, step) for call in program.calls for step in places.steps(call, kernels[call.kernel])]
     steps = nest_steps(graph, calls, places.place)
+    program = replace(program, arena=replace(program.arena, slot_bytes=tuple(places.slot_bytes)))
     manifest = Manifest(
         compiler=__version__,
         name=name,
@@ -63,7 +72,7 @@ def build(program: Program, target: Target, scheduler: Scheduler, name: str, thr
         kernels=_kernel_infos(program, kernels),
         constants=places.table.entries,
     )
-    return Bundle(manifest, code, program_source(program, steps, manifest), places.table, sources)
+    return Bundle(manifest, code, program_source(program, steps, manifest), places.table, sources, steps)
 
 
 def _port_info(port: Port) -> TensorInfo:
@@ -76,7 +85,7 @@ def _kernel_infos(program: Program, kernels: Mapping[Kernel, _Scheduled]) -> lis
     origins = {call.kernel: call.origins for call in reversed(program.calls)}
     return [
         KernelInfo(
-            each.name, kernel.stage.family, asdict(each.schedule), calls[kernel], list(map(str, origins[kernel]))
+            each.name, kernel.family, each.plan.values, each.plan.source, calls[kernel], list(map(str, origins[kernel]))
         )
         for kernel, each in kernels.items()
     ]
@@ -88,25 +97,40 @@ class _Places:
     def __init__(self, program: Program) -> None:
         self.graph = graph = program.graph
         self.table = ConstantTable()
-        self.places: dict[tuple[Tensor, Packing | None], Place] = {
-            **{(port.tensor.flat, None): Place("INPUT", n) for n, port in enumerate(graph.inputs)},
-            **{(port.tensor.flat, None): Place("OUTPUT", n) for n, port in enumerate(graph.outputs)},
-            **{(tensor, None): Place("SLOT", slot) for tensor, slot in program.arena.slots.items()},
+        self.slot_bytes = list(program.arena.slot_bytes)
+        self.first_temporary = len(self.slot_bytes)  # all kernels share the slots from here for their temporaries
+        self.places: dict[tuple[Tensor, tuple[Recipe, ...]], Place] = {
+            **{(port.tensor.flat, ()): Place("INPUT", n) for n, port in enumerate(graph.inputs)},
+            **{(port.tensor.flat, ()): Place("OUTPUT", n) for n, port in enumerate(graph.outputs)},
+            **{(tensor, ()): Place("SLOT", slot) for tensor, slot in program.arena.slots.items()},
         }
 
-    def step(self, call: Call, scheduled: _Scheduled) -> Step:
-        function, packings = scheduled.lowered.function, scheduled.lowered.packings
+    def steps(self, call: Call, scheduled: _Scheduled) -> Iterator[Step]:
         arguments = dict(zip(call.kernel.parameters, call.arguments, strict=True))
-        places = tuple(
-            self.place(arguments[packing.tensor if packing else parameter], packing)
-            for parameter, packing in zip(function.parameters, map(packings.get, function.parameters), strict=True)
-        )
-        return Step("CALL", function.task.extent, places, call.faults, scheduled.name, scratch_offsets(function)[-1])
 
-    def place(self, tensor: Tensor, packing: Packing | None = None) -> Place:
-        if (tensor, packing) not in self.places:
-            array = self.graph.constants[tensor]
-            name = self.graph.labels.get(tensor.name, tensor.name)
-            offset = self.table.add(name, packing.apply(array) if packing else array)
-            self.places[tensor, packing] = Place("CONSTANT", offset)
-        return self.places[tensor, packing]
+        def place(parameter: Tensor) -> Place:
+            if parameter in scheduled.lowered.temporaries:
+                return self.temporary(scheduled.lowered.temporaries.index(parameter), parameter)
+            source, recipes = scheduled.lowered.made_from(parameter)
+            return self.place(arguments[source], recipes)
+
+        for symbol, function in scheduled.functions.items():
+            places = tuple(map(place, function.parameters))
+            yield Step(
+                "CALL", function.task.extent, places, call.faults, symbol, function.scratch_offsets[-1], scheduled.name
+            )
+
+    def temporary(self, number: int, tensor: Tensor) -> Place:
+        slot = self.first_temporary + number
+        self.slot_bytes += [0] * (slot + 1 - len(self.slot_bytes))
+        self.slot_bytes[slot] = maximum(self.slot_bytes[slot], tensor.size * tensor.dtype.itemsize)
+        return Place("SLOT", slot)
+
+    def place(self, tensor: Tensor, recipes: tuple[Recipe, ...] = ()) -> Place:
+        if (tensor, recipes) not in self.places:
+            array: Array = self.graph.constants[tensor]
+            for recipe in recipes:
+                array = recipe.apply(array)
+            offset = self.table.add(self.graph.labels.get(tensor.name, tensor.name), array)
+            self.places[tensor, recipes] = Place("CONSTANT", offset)
+        return self.places[tensor, recipes]

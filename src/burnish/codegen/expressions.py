@@ -5,18 +5,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial, reduce
 
-import numpy as np
-
 from burnish.codegen.arithmetic import convert, operate
 from burnish.codegen.writer import Value, Writer, element_type, literal, literals, vector_type
 from burnish.ir import expr
 from burnish.ir.expr import Cast, Const, Fault, Guard, Inside, Load, Lookup, NonZero, Op, Tensor
-from burnish.ir.index import Index, Lane, Max, Min, Polynomial, Quotient, nonnegative, stride
+from burnish.ir.index import Index, Lane, Max, Min, Polynomial, Quotient, Symbol, nonnegative, stride
 from burnish.ir.loops import Across, Local
 from burnish.ir.node import Node
-from burnish.ir.scalars import BOOL, INT32, INT64, DType
+from burnish.ir.scalars import BOOL, INT32, INT64, UINT8, DType
 
-_BYTE: DType = np.dtype(np.uint8)
 READ_ONLY = ", !invariant.load !{}"
 
 
@@ -25,7 +22,7 @@ def integer(number: int) -> Value:
 
 
 def _in_memory(dtype: DType) -> DType:
-    return _BYTE if dtype == BOOL else dtype
+    return UINT8 if dtype == BOOL else dtype
 
 
 def _split_lanes(index: Index) -> tuple[Index, Index] | None:
@@ -38,8 +35,10 @@ def _split_lanes(index: Index) -> tuple[Index, Index] | None:
 
 
 class Expressions:
-    def __init__(self, out: Writer, pointers: Mapping[Tensor, str], written: set[Tensor]) -> None:
-        self.out, self.pointers, self.written = out, pointers, written
+    def __init__(
+        self, out: Writer, pointers: Mapping[Tensor, str], written: set[Tensor], symbols: tuple[Symbol, ...]
+    ) -> None:
+        self.out, self.pointers, self.written, self.symbols = out, pointers, written, symbols
         self.mask: Value | None = None
         self.values: ChainMap[Node, Value] = ChainMap()  # what the code so far has computed on every path to here
         self._locals: dict[Local, str] = {}
@@ -237,7 +236,7 @@ class Expressions:
 
     def store(self, tensor: Tensor, offset: Index, value: Value) -> None:
         out, lanes = self.out, 1 if isinstance(offset, int) else offset.lanes
-        data = convert(out, value, _BYTE) if tensor.dtype == BOOL else value
+        data = convert(out, value, UINT8) if tensor.dtype == BOOL else value
         # Lanes beyond an axis of one element are masked off, so the first is the one to store.
         data = out.extract(data, 0) if lanes == 1 else out.splat(data, lanes)
 

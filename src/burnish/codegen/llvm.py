@@ -2,54 +2,67 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from burnish.codegen.expressions import READ_ONLY, Expressions
-from burnish.codegen.writer import Value, Writer
-from burnish.ir.index import Index, Symbol, Var, ceil_div
-from burnish.ir.loops import Assign, Block, For, Function, If, Let, Prefetch, Store
-from burnish.ir.scalars import INT64
-from burnish.target import CACHE_LINE_BYTES, Target
-
-
-def scratch_offsets(function: Function) -> list[Index]:
-    """Where each scratch tensor starts, in bytes, and last where they all end."""
-    offsets: list[Index] = [0]
-    for tensor in function.scratch:
-        offsets.append(offsets[-1] + ceil_div(tensor.size * tensor.dtype.itemsize, CACHE_LINE_BYTES) * CACHE_LINE_BYTES)
-    return offsets
+from burnish.codegen.writer import Value, Writer, literal
+from burnish.ir.index import Symbol, Var
+from burnish.ir.loops import Assign, Block, For, Function, If, Let, Prefetch, Run, Store
+from burnish.ir.scalars import INT32, INT64
+from burnish.target import Target
 
 
 @dataclass(frozen=True, slots=True)
 class Definition:
+    name: str
     text: str
     declarations: tuple[str, ...]  # of what it calls
 
 
 def emit_module(definitions: Sequence[Definition], target: Target) -> str:
-    declarations = dict.fromkeys(line for definition in definitions for line in definition.declarations)
+    defined = {_declaration(definition.name) for definition in definitions}
+    declarations = dict.fromkeys(line for each in definitions for line in each.declarations if line not in defined)
     bits = 8 * target.vector_bytes
     attributes = f'"tune-cpu"="{target.tune_cpu}" "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
     parts = [f'target triple = "{target.triple}"', *(each.text for each in definitions), "\n".join(declarations)]
-    return "\n\n".join([*parts, f"attributes #0 = {{ nounwind {attributes} }}\n"])
+    return "\n\n".join([*parts, f"attributes #0 = {{ noinline nounwind {attributes} }}\n"])
 
 
-def emit_function(name: str, function: Function, symbols: Sequence[Symbol], target: Target) -> Definition:
-    """`symbols` are in the order of the runtime's array of dimensions."""
-    out = Writer({target.architecture, *target.features})
+def _declaration(name: str) -> str:
+    return f"declare hidden i32 @{name}(ptr, ptr, i64, i64, ptr, ptr)"
+
+
+def emit_kernel(name: str, function: Function, symbols: tuple[Symbol, ...], target: Target) -> list[Definition]:
+    """The function, then those that it runs. `symbols` are in the order of the runtime's array of dimensions."""
+    inner = [
+        _emit_function(_inner_name(name, run), run.function, symbols + run.symbols, target)
+        for run in function.body
+        if isinstance(run, Run)
+    ]
+    return [_emit_function(name, function, symbols, target), *inner]
+
+
+def _inner_name(name: str, run: Run) -> str:
+    return f"{name}_{run.function.parameters[0].name}"
+
+
+@lru_cache(maxsize=128)
+def _emit_function(name: str, function: Function, symbols: tuple[Symbol, ...], target: Target) -> Definition:
+    out = Writer(name, {target.architecture, *target.features})
 
     def element(array: str, kind: str, position: int) -> str:
         return out.name(f"load {kind}, ptr {out.name(f'getelementptr {kind}, ptr {array}, i64 {position}')}{READ_ONLY}")
 
     pointers = {tensor: element("%arguments", "ptr", n) for n, tensor in enumerate(function.parameters)}
-    code = Expressions(out, pointers, {function.parameters[0], *function.scratch})
+    code = Expressions(out, pointers, {function.parameters[0], *function.scratch}, symbols)
     code.values.update((symbol, Value(element("%dims", "i64", n), INT64)) for n, symbol in enumerate(symbols))
-    for tensor, offset in zip(function.scratch, scratch_offsets(function), strict=False):
+    for tensor, offset in zip(function.scratch, function.scratch_offsets, strict=False):
         pointers[tensor] = out.name(f"getelementptr i8, ptr %scratch, {code.evaluate(offset)}")
     _emit_loop(code, function.task, Value("%begin", INT64), Value("%end", INT64), function.body)
     out.emit("ret i32 0")
     body = "\n".join(line if line.endswith(":") else f"  {line}" for line in ("entry:", *out.entry, *out.lines))
     parameters = "ptr %arguments, ptr %dims, i64 %begin, i64 %end, ptr noalias %scratch, ptr %detail"
-    return Definition(f"define hidden i32 @{name}({parameters}) #0 {{\n{body}\n}}", tuple(out.declarations))
+    return Definition(name, f"define hidden i32 @{name}({parameters}) #0 {{\n{body}\n}}", tuple(out.declarations))
 
 
 def _emit_loop(code: Expressions, var: Var, start: Value, stop: Value, body: Block) -> None:
@@ -77,8 +90,8 @@ def _emit_block(code: Expressions, block: Block) -> None:
         match statement:
             case For(var, start, stop, body):
                 _emit_loop(code, var, code.evaluate(start), code.evaluate(stop), body)
-            case Let(var, index):
-                code.values[var] = code.evaluate(index)
+            case Let(name, index):
+                code.values[name] = code.evaluate(index)
             case If(condition, body, otherwise):
                 holds = code.evaluate(condition)
                 yes, no, done = map(out.label, ("then", "else", "done"))
@@ -101,3 +114,28 @@ def _emit_block(code: Expressions, block: Block) -> None:
             case Prefetch(tensor, offset):
                 head = out.declare("void", "llvm.prefetch.p0", ["ptr", "i32", "i32", "i32"])
                 out.emit(f"{head}({code.address(tensor, offset)}, i32 0, i32 2, i32 1)")
+            case Run():
+                _emit_run(code, statement)
+
+
+def _emit_run(code: Expressions, run: Run) -> None:
+    """The callee is never inlined: its loads would count as invariant, though each tile rewrites the buffers."""
+    out = code.out
+
+    def array(kind: str, items: Sequence[object]) -> str:
+        pointer = out.name(f"alloca {kind}, i64 {len(items)}", in_entry=True)
+        for position, item in enumerate(items):
+            out.emit(f"store {item}, ptr {out.name(f'getelementptr {kind}, ptr {pointer}, i64 {position}')}")
+        return pointer
+
+    arguments = array("ptr", [f"ptr {code.pointers[tensor]}" for tensor in run.function.parameters])
+    dims = array("i64", [code.evaluate(symbol) for symbol in code.symbols + run.symbols])
+    callee, tasks = _inner_name(out.function, run), code.evaluate(run.function.task.extent)
+    out.declarations[_declaration(callee)] = None
+    given = f"ptr {arguments}, ptr {dims}, i64 0, {tasks}, ptr {code.pointers[run.workspace]}, ptr %detail"
+    status = out.value(f"call i32 @{callee}({given})", INT32)
+    stop, proceed = out.label("fault"), out.label("ran")
+    out.branch(out.compare("icmp ne", status, literal(0, INT32)), stop, proceed)
+    out.start(stop)
+    out.emit(f"ret {status}")
+    out.start(proceed)

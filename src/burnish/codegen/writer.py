@@ -60,7 +60,8 @@ def literals(numbers: Sequence[int], dtype: DType = INT32) -> Value:
 
 
 class Writer:
-    def __init__(self, features: Collection[str]) -> None:
+    def __init__(self, function: str, features: Collection[str]) -> None:
+        self.function = function
         self.features = features  # of the target, with its architecture
         self.entry: list[str] = []  # runs first, whenever it is written
         self.lines: list[str] = []

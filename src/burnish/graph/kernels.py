@@ -1,25 +1,81 @@
-"""Turns stages into calls to kernels, so that equal work is scheduled and compiled once."""
+"""Gathers stages into kernels, and names them canonically, so that equal work is scheduled and compiled once.
 
+A kernel is one stage, or a short chain whose schedule may run it tile by tile or replace it by Winograd's method.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 from burnish.graph.axes import rename_axes
+from burnish.graph.fusion import is_padding
+from burnish.graph.tiling import alignments, is_dense
+from burnish.graph.winograd import find_convolution
 from burnish.ir.expr import Fault, Tensor
-from burnish.ir.graph import Graph, Stage
-from burnish.ir.node import find
+from burnish.ir.graph import Graph, Stage, conditions
+from burnish.ir.index import nominal
+from burnish.ir.node import Node, find
 from burnish.ir.program import Call, Kernel, Program
 
+# These do not depend on the target, so that a model has the same kernels, and finds its records, on any.
+LONGEST_CHAIN = 4
+SMALLEST_LINK_BYTES = 64 * 1024  # less stays in the cache anyway
+MOST_CHAIN_WEIGHT_BYTES = 512 * 1024  # every tile reads them all
 
-def extract_kernels(graph: Graph) -> Program:
-    return Program(graph, tuple(map(_call, graph.stages)))
+
+def extract_kernels(graph: Graph, exact: bool) -> Program:
+    """`exact` rules out the algorithms that round differently from the direct sum."""
+    uses = Counter(tensor for stage in graph.stages for tensor in (stage.output, *stage.inputs))
+    uses.update(port.tensor.flat for port in graph.outputs)
+    uses.update(tensor.flat for stage in graph.stages for tensor in conditions(stage.region))
+    chains: dict[int, tuple[Stage, ...]] = {}  # by the number of their last stage, which is where they run
+    open_ends: dict[Tensor, int] = {}
+    for number, stage in enumerate(graph.stages):
+        chains[number] = (stage,)
+        for tensor in stage.inputs:
+            if tensor in open_ends and _continues(chains[open_ends[tensor]], stage, exact):
+                chains[number] = (*chains.pop(open_ends[tensor]), stage)
+                break
+        if uses[stage.output] == 2 and stage.family != "scatter":
+            open_ends[stage.output] = number
+    return Program(graph, tuple(_call(chain, exact) for chain in chains.values()))
 
 
-def _call(stage: Stage) -> Call:
-    arguments = (stage.output, *(tensor for tensor in stage.inputs if tensor is not stage.output))
-    parameters = tuple(
-        Tensor(f"x{position}" if position else "y", tensor.shape, tensor.dtype, tensor.role)
-        for position, tensor in enumerate(arguments)
+def _continues(chain: tuple[Stage, ...], stage: Stage, exact: bool) -> bool:
+    """Chains end where the data is smallest, since that is what goes through memory."""
+    link = chain[-1].output
+    if stage.region is not chain[-1].region or stage.family == "scatter" or not is_dense(chain[-1]):
+        return False
+    if not exact and (find_convolution(stage) or find_convolution(chain[-1])):
+        convolution = find_convolution(stage)
+        return bool(convolution and convolution.pixel.tensor is link and not chain[1:] and is_padding(chain[0].body))
+    longer = (*chain, stage)
+    weights = {tensor for each in longer for tensor in each.inputs if tensor.role == "constant"}
+    return (
+        len(longer) <= LONGEST_CHAIN
+        and _bytes(link) >= SMALLEST_LINK_BYTES
+        and nominal(link.size) >= nominal(stage.output.size)
+        and sum(map(_bytes, weights)) <= MOST_CHAIN_WEIGHT_BYTES
+        and bool(alignments(_call(longer, exact).kernel.stages))
     )
-    faults = find(Fault, *stage.parts)
-    names = dict(zip((*arguments, *faults), (*parameters, *(Fault(str(n)) for n in range(len(faults)))), strict=True))
-    kernel = Kernel(replace(rename_axes(stage.substitute(names)), origins=(), region=None), parameters)
-    return Call(kernel, arguments, tuple(fault.message for fault in faults), stage.origins, stage.region)
+
+
+def _bytes(tensor: Tensor) -> int:
+    return nominal(tensor.size) * tensor.dtype.itemsize
+
+
+def _call(chain: Sequence[Stage], exact: bool) -> Call:
+    written = [stage.output for stage in chain]
+    inputs = dict.fromkeys(tensor for stage in chain for tensor in stage.inputs if tensor not in written)
+    arguments = (written[-1], *inputs)
+    labels = ["y", *(f"x{n + 1}" for n in range(len(inputs))), *(f"t{n}" for n in range(len(chain) - 1))]
+    tensors = {
+        old: Tensor(new, old.shape, old.dtype, old.role)
+        for old, new in zip((*arguments, *written), labels, strict=False)
+    }
+    faults = find(Fault, *(part for stage in chain for part in stage.parts))
+    names: dict[Node, Node] = dict([*tensors.items(), *((fault, Fault(str(n))) for n, fault in enumerate(faults))])
+    stages = tuple(replace(rename_axes(stage.substitute(names)), origins=(), region=None) for stage in chain)
+    kernel = Kernel(stages, tuple(tensors[tensor] for tensor in arguments), exact or not find_convolution(stages[-1]))
+    origins = tuple(dict.fromkeys(origin for stage in chain for origin in stage.origins))
+    return Call(kernel, arguments, tuple(fault.message for fault in faults), origins, chain[-1].region)

@@ -12,6 +12,7 @@ import numpy as np
 
 from burnish.graph.axes import merge_axes, reindex, split_axes
 from burnish.graph.families import column_axes, contraction_operands, unconverted
+from burnish.graph.winograd import find_convolution
 from burnish.ir.expr import Expr, Load, Lookup, Op, Reduce, Tensor
 from burnish.ir.graph import Family, Graph, Stage
 from burnish.ir.index import Index, Shape, Var, extents, flatten, is_affine, nominal, product
@@ -69,7 +70,8 @@ class _Layouts:
         stage = stage.rewrite(lambda node: self.flat_constant(node, innermost))
         order = self.orders.setdefault(stage.output, _dimensions_along(stage.index, stage.axes))
         store = _flat(Load(stage.output, stage.index), order)
-        self.stages.append(merge_axes(split_axes(replace(stage, output=store.tensor, index=store.indices))))
+        stage = split_axes(replace(stage, output=store.tensor, index=store.indices))
+        self.stages.append(stage if find_convolution(stage) else merge_axes(stage))
 
     def flat_variable(self, node: Node) -> Load | None:
         if isinstance(node, Load) and node.tensor.role != "constant":

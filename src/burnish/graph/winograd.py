@@ -12,17 +12,31 @@ The points are 0, infinity and pairs of opposite numbers, whose even and odd ter
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 
+from burnish.graph.axes import merge_axes, rename_axes
 from burnish.graph.families import column_axes, contraction_operands
-from burnish.graph.fusion import is_padding
-from burnish.graph.simplify import definitions, remove_unused
 from burnish.ir.evaluate import evaluate
-from burnish.ir.expr import Expr, Load, Lookup, Op, Reduce, Tensor, choose, inside, op
-from burnish.ir.graph import Graph, Stage, axes_for
-from burnish.ir.index import Pair, Symbol, Var, ceil_div, extents, minimum, nominal, product
-from burnish.ir.node import contains, free_in, substitute
+from burnish.ir.expr import Expr, Load, Lookup, Op, Reduce, Role, Tensor, choose, inside, op
+from burnish.ir.graph import Family, Stage, axes_for
+from burnish.ir.index import (
+    Index,
+    Symbol,
+    Var,
+    ceil_div,
+    extents,
+    flatten,
+    is_affine,
+    minimum,
+    nominal,
+    product,
+    stride,
+    unflatten,
+)
+from burnish.ir.node import contains, substitute
+from burnish.ir.program import Recipe
 from burnish.ir.scalars import FLOAT32, Array
 from burnish.target import Target
 
@@ -32,10 +46,11 @@ _POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 WEIGHT_BYTES_PER_CYCLE = 3  # that one core gets from main memory
 TRANSFORM_CYCLES = 6  # for each vector of a patch or of its products
 LEAST_GAIN = 1.2
+FEWEST_CHANNELS = 8
 
 
 @dataclass(frozen=True, slots=True)
-class _Convolution:
+class Convolution:
     """sum of pixel[*batch, channel, y + dy, x + dx] * weight[channel, dy, dx, column], with the axes in any order."""
 
     pixel: Load
@@ -47,53 +62,52 @@ class _Convolution:
     column: Var
 
 
-def use_winograd(graph: Graph, target: Target) -> Graph:
-    paddings = {tensor: stage for tensor, stage in definitions(graph).items() if is_padding(stage.body)}
-    constants, labels, stages = dict(graph.constants), dict(graph.labels), []
-    for number, stage in enumerate(graph.stages):
-        if (convolution := _match(stage)) and (size := _best_tile(convolution, target)):
-            filters = evaluate(
-                convolution.weight, (*convolution.taps, convolution.channel, convolution.column), constants
-            )
-            array = _transform_weights(filters, _POINTS[size])
-            weights = Tensor(f"w{number}", array.shape, FLOAT32, "constant")
-            constants[weights], labels[weights.name] = array, labels.get(convolution.weight.tensor.name, weights.name)
-            stages += _rewrite(stage, convolution, size, weights, paddings.get(convolution.pixel.tensor))
-        else:
-            stages.append(stage)
-    return remove_unused(replace(graph, stages=tuple(stages), constants=constants, labels=labels))
+@dataclass(frozen=True, slots=True)
+class _TransformedWeights:
+    """[u, v, channel, column]. The interpolation's divisors are folded in."""
+
+    tensor: Tensor
+    convolution: Convolution
+    size: int
+
+    def apply(self, weights: Array) -> Array:
+        conv = self.convolution
+        filters = evaluate(conv.weight, (*conv.taps, conv.channel, conv.column), {self.tensor: weights.reshape(-1)})
+        finite = [0.0, *(sign * point for point in _POINTS[self.size] for sign in (1, -1))]
+        rows = [np.power(p, range(3)) / np.prod([p - other for other in finite if other != p]) for p in finite]
+        matrix = np.array([*rows, [0, 0, 1]])
+        both = np.kron(matrix, matrix) @ filters.reshape(9, -1).astype(np.float64)
+        return np.asarray(both, FLOAT32).reshape(len(matrix), len(matrix), *filters.shape[2:])
 
 
-def _match(stage: Stage) -> _Convolution | None:
-    if stage.family != "contraction" or extents(stage.inner_axes)[1:] != (3, 3):
+@lru_cache(maxsize=256)
+def find_convolution(stage: Stage) -> Convolution | None:
+    """Recognises a flat 3x3 convolution of stride 1, with constant weights and enough channels to repay transforms."""
+    if stage.family != "contraction" or len(stage.inner_axes) != 3:
         return None
-    (pixel, weight), (channel, *taps), columns = contraction_operands(stage), stage.inner_axes, column_axes(stage)
-    if not isinstance(pixel, Load) or not isinstance(weight, Load) or len(columns) != 1:
+    (pixel, weight), columns = contraction_operands(stage), column_axes(stage)
+    *taps, channel = sorted(stage.inner_axes, key=lambda axis: nominal(axis.extent))
+    if extents(taps) != (3, 3) or not isinstance(pixel, Load) or not isinstance(weight, Load) or len(columns) != 1:
         return None
     if weight.dtype != FLOAT32 or weight.tensor.role != "constant" or weight.free != {channel, *taps, *columns}:
         return None
     if contains(Lookup, pixel, weight) or contains(Symbol, weight, channel.extent, columns[0].extent):
         return None
-    # A place slides with a tap if a step forward along one and back along the other changes nothing.
-    places = [
-        axis
-        for tap in taps
-        for axis in stage.axes
-        if tap in pixel.free and substitute(pixel, {axis: axis + 1, tap: tap - 1}) is pixel
-    ]
-    batch = tuple(axis for axis in stage.axes if axis not in (*places, *columns))
-    if len(set(places)) != 2 or len(places) != 2 or contains(Pair, *(i for i in pixel.indices if free_in(i) & {*taps})):
+    # A place slides with a tap if a step along either moves as far.
+    (offset,) = pixel.indices
+    places = [axis for tap in taps for axis in stage.axes if stride(offset, axis) == stride(offset, tap) != 0]
+    if len(set(places)) != 2 or len(places) != 2 or not is_affine(offset) or nominal(channel.extent) < FEWEST_CHANNELS:
         return None
-    return _Convolution(pixel, weight, batch, tuple(places), tuple(taps), channel, columns[0])
+    batch = tuple(axis for axis in stage.axes if axis not in (*places, *columns))
+    return Convolution(pixel, weight, batch, tuple(places), tuple(taps), channel, columns[0])
 
 
-def _best_tile(convolution: _Convolution, target: Target) -> int | None:
-    """The tile size that is expected to be fastest, or None for the direct sum. Larger tiles swell the weights."""
-    lanes = target.lanes(FLOAT32.itemsize)
-    channels, columns, height, width = map(
-        nominal, extents((convolution.channel, convolution.column, *convolution.places))
-    )
-    images = nominal(product(extents(convolution.batch)), unknown=1)
+def best_tile(stages: tuple[Stage, ...], target: Target) -> int:
+    """The tile size that is expected to be fastest, or 0 for the direct sum. Larger tiles swell the weights."""
+    conv, lanes = find_convolution(stages[-1]), target.lanes(FLOAT32.itemsize)
+    assert conv is not None
+    channels, columns, height, width = map(nominal, extents((conv.channel, conv.column, *conv.places)))
+    images = nominal(product(extents(conv.batch)), unknown=1)
 
     def cycles(size: int) -> float:
         tiles, points = images * -(-height // size) * -(-width // size), (size + 2) ** 2
@@ -102,10 +116,14 @@ def _best_tile(convolution: _Convolution, target: Target) -> int | None:
         return products / LEAST_GAIN if size == 1 else products + tiles * points * vectors * TRANSFORM_CYCLES
 
     best = min((1, *_POINTS), key=cycles)
-    return best if best in _POINTS else None
+    return best if best in _POINTS else 0
 
 
-def _rewrite(stage: Stage, conv: _Convolution, size: int, weights: Tensor, padding: Stage | None) -> list[Stage]:
+@lru_cache(maxsize=256)
+def rewrite(stages: tuple[Stage, ...], size: int) -> tuple[tuple[Stage, ...], dict[Tensor, Recipe]]:
+    """The three stages that replace a convolution and the padding before it, if any, and their weights' recipe."""
+    stage, conv = stages[-1], find_convolution(stages[-1])
+    assert conv is not None
     points, span = _POINTS[size], size + 2
     counts = [ceil_div(place.extent, size) for place in conv.places]
     tile_axes, tile = axes_for([*extents(conv.batch), *counts], "t")
@@ -113,38 +131,41 @@ def _rewrite(stage: Stage, conv: _Convolution, size: int, weights: Tensor, paddi
     batch = dict(zip(conv.batch, tile, strict=False))
     u, v, channel, column = Var(span, "u"), Var(span, "v"), Var(conv.channel.extent, "c"), Var(conv.column.extent, "k")
 
-    def buffer(name: str, last: Var) -> Tensor:
-        shape = (*extents(conv.batch), *counts, span, span, last.extent)
-        return Tensor(f"{weights.name}_{name}", shape, FLOAT32, "variable")
+    padded = [Var(place.extent + 2, f"p{n}") for n, place in enumerate(conv.places)]
+    names = zip((*conv.places, *conv.taps, conv.channel), (*padded, 0, 0, channel), strict=True)
+    source: Expr = (load := substitute(conv.pixel, batch | dict(names)))
+    for padding in stages[:-1]:
+        place = unflatten(load.indices[0], extents(padding.axes))
+        source = substitute(padding.body, dict(zip(padding.axes, place, strict=True)))
 
     def pixel(*offset: int) -> Expr:
         """A patch that overhangs the input repeats its edge there, for outputs that are not stored."""
-        place = [
-            minimum(start + n, axis.extent + 1) for start, n, axis in zip(corner, offset, conv.places, strict=True)
-        ]
-        values = batch | dict(zip((*conv.places, *conv.taps, conv.channel), (*place, 0, 0, channel), strict=True))
-        load = substitute(conv.pixel, values)
-        return load if padding is None or padding.region is not stage.region else padding.at(load.indices)
+        ends = zip(padded, corner, offset, strict=True)
+        return substitute(source, {axis: minimum(start + n, axis.extent - 1) for axis, start, n in ends})
 
-    patches, products = buffer("patches", channel), buffer("products", column)
+    def dense(name: str, axes: Sequence[Var], role: Role = "variable") -> Load:
+        return Load(Tensor(name, (product(extents(axes)),), FLOAT32, role), (flatten(axes, extents(axes)),))
+
+    def filling(store: Load, last: Var, body: Expr, family: Family) -> Stage:
+        return Stage(store.tensor, (*tile_axes, u, v, last), store.indices, body, family)
+
+    patches, products = dense("patches", (*tile_axes, u, v, channel)), dense("products", (*tile_axes, u, v, column))
+    weights = dense("weights", (u, v, channel, column), "constant")
     spectrum = choose(u * span + v, _both_axes(_transform_input, points, span, pixel))
-    total = Reduce("add", (channel,), Op("mul", (patches[(*tile, u, v, channel)], weights[u, v, channel, column])))
 
     dy, dx = Var(size, "y"), Var(size, "x")
-    place = [corner[0] + dy, corner[1] + dx]
-    results = _both_axes(_transform_output, points, span, lambda u, v: products[(*tile, u, v, column)])
-    values = batch | dict(zip((*conv.places, conv.column), (*place, column), strict=True))
+    y, x = corner[0] + dy, corner[1] + dx
+    results = _both_axes(_transform_output, points, span, lambda row, n: substitute(products, {u: row, v: n}))
+    values: dict[Var, Index] = batch | dict(zip((*conv.places, conv.column), (y, x, column), strict=True))
     epilogue = stage.substitute({**values, stage.reductions[0]: choose(dy * size + dx, results)})
-    within = inside(place[0], conv.places[0].extent) & inside(place[1], conv.places[1].extent)
-
-    def filling(tensor: Tensor, last: Var, body: Expr) -> Stage:
-        return replace(stage, output=tensor, axes=(*tile_axes, u, v, last), index=(*tile, u, v, last), body=body)
-
-    return [
-        replace(filling(patches, channel, spectrum), family="map"),
-        filling(products, column, total),
+    within = inside(y, conv.places[0].extent) & inside(x, conv.places[1].extent)
+    three = (
+        filling(patches, channel, spectrum, "map"),
+        filling(products, column, Reduce("add", (channel,), Op("mul", (patches, weights))), "contraction"),
         replace(epilogue, axes=(*tile_axes, dy, dx, column), where=within, family="map"),
-    ]
+    )
+    recipe = _TransformedWeights(conv.weight.tensor, conv, size)
+    return tuple(rename_axes(merge_axes(each)) for each in three), {weights.tensor: recipe}
 
 
 def _both_axes(
@@ -190,12 +211,3 @@ def _transform_output(products: Sequence[Expr], points: Sequence[float]) -> list
         ends = [at_zero] if power == 0 else [at_infinity] if power == len(paired) - 1 else []
         values.append(_weighted([*(point**power for point in points), 1], terms + ends))
     return values
-
-
-def _transform_weights(filters: Array, points: Sequence[float]) -> Array:
-    """From [3, 3, channel, column] to [u, v, channel, column]. The interpolation's divisors are folded in."""
-    finite = [0.0, *(sign * point for point in points for sign in (1, -1))]
-    rows = [np.power(p, range(3)) / np.prod([p - other for other in finite if other != p]) for p in finite]
-    matrix = np.array([*rows, [0, 0, 1]])
-    both = np.kron(matrix, matrix) @ filters.reshape(9, -1).astype(np.float64)
-    return np.asarray(both, FLOAT32).reshape(len(matrix), len(matrix), *filters.shape[2:])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypeAlias
 
 from burnish.ir.expr import TRUE, Choose, Expr, Load, Reduce, Tensor
-from burnish.ir.index import Index, Shape, Symbol, Var
+from burnish.ir.index import Index, Shape, Symbol, Var, extents, product
 from burnish.ir.node import find, rewrite, substitute
 from burnish.ir.scalars import Array
 
@@ -98,6 +98,11 @@ class Stage:
     def outer_axes(self) -> tuple[Var, ...]:
         inner = self.inner_axes
         return tuple(axis for axis in self.axes if axis not in inner)
+
+    @property
+    def points(self) -> Index:
+        """How often the innermost expression is evaluated."""
+        return product(extents(self.outer_axes + self.inner_axes))
 
     @property
     def fills_output(self) -> bool:

@@ -8,11 +8,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 from burnish.ir.expr import Expr, Tensor
-from burnish.ir.index import Index, Var
+from burnish.ir.index import Index, Symbol, Var, ceil_div
 from burnish.ir.scalars import DType
+from burnish.target import CACHE_LINE_BYTES
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -67,9 +69,9 @@ class For:
 
 @dataclass(frozen=True, slots=True)
 class Let:
-    """Give `var` a value, within its extent, for the rest of the block."""
+    """Give `var` a value, within its range, for the rest of the block."""
 
-    var: Var
+    var: Var | Symbol
     value: Index
 
 
@@ -103,7 +105,16 @@ class Prefetch:
     offset: Index
 
 
-Statement: TypeAlias = For | Let | If | Assign | Store | Prefetch
+@dataclass(frozen=True, slots=True)
+class Run:
+    """Run all of a function's tasks on this thread. It sees `symbols`, and keeps its scratch in `workspace`."""
+
+    function: Function
+    symbols: tuple[Symbol, ...]
+    workspace: Tensor
+
+
+Statement: TypeAlias = For | Let | If | Assign | Store | Prefetch | Run
 Block: TypeAlias = tuple[Statement, ...]
 
 
@@ -115,6 +126,12 @@ class Function:
     scratch: tuple[Tensor, ...]  # each thread has its own
     task: Var
     body: Block
+
+    @property
+    def scratch_offsets(self) -> list[Index]:
+        """Where each scratch tensor starts, in bytes, and last where they all end."""
+        lines = (ceil_div(tensor.size * tensor.dtype.itemsize, CACHE_LINE_BYTES) for tensor in self.scratch)
+        return [count * CACHE_LINE_BYTES for count in accumulate(lines, initial=0)]
 
 
 def statements(block: Iterable[Statement]) -> Iterator[Statement]:
@@ -140,3 +157,5 @@ def operands(statement: Statement) -> tuple[Expr | Index, ...]:
             return offset, value
         case Prefetch(_, offset):
             return (offset,)
+        case Run(function):
+            return (function.task.extent,)

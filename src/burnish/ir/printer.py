@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from burnish.ir.expr import TRUE, Cast, Choose, Const, Expr, Guard, Inside, Load, NonZero, Op, Reduce, Tensor, Value
 from burnish.ir.graph import Graph, Origin, Region, Stage, enclosing
 from burnish.ir.index import Var
-from burnish.ir.loops import Across, Assign, Block, For, Function, If, Let, Local, Prefetch, Store
+from burnish.ir.loops import Across, Assign, Block, For, Function, If, Let, Local, Prefetch, Run, Store
 from burnish.ir.node import walk
 from burnish.ir.program import Program
 
@@ -113,7 +113,7 @@ def format_graph(graph: Graph) -> str:
 
 def format_program(program: Program) -> str:
     numbers = {kernel: number for number, kernel in enumerate(program.kernels)}
-    lines = [f"kernel {number}: {format_stage(kernel.stage)}" for kernel, number in numbers.items()]
+    lines = [f"kernel {number}: {format_stage(stage)}" for kernel, number in numbers.items() for stage in kernel.stages]
     lines += [f"slot {slot}: {size} bytes" for slot, size in enumerate(program.arena.slot_bytes)]
     for call in program.calls:
         output, *inputs = call.arguments
@@ -145,11 +145,15 @@ def _lines(block: Block) -> Iterator[str]:
                 if otherwise:
                     yield "else:"
                     yield from _indented(otherwise)
-            case Let(var, value):
-                yield f"{var} = {value}"
+            case Let(name, value):
+                yield f"{name} = {value}"
             case Assign(local, value):
                 yield from _assignment(local.name, value)
             case Store(tensor, offset, value):
                 yield from _assignment(f"{tensor}[{offset}]", value)
             case Prefetch(tensor, offset):
                 yield f"prefetch {tensor}[{offset}]"
+            case Run(function):
+                yield from (f"scratch {_declare(tensor)}" for tensor in function.scratch)
+                yield f"for {_ranges([function.task])}:"
+                yield from _indented(function.body)

@@ -2,18 +2,34 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from burnish.ir.expr import Tensor
 from burnish.ir.graph import Graph, Origin, Region, Stage
 from burnish.ir.index import Index
+from burnish.ir.scalars import Array
 
 
 @dataclass(frozen=True, slots=True)
 class Kernel:
-    """A stage over flat tensors, with canonical names throughout: the same work is an equal kernel."""
+    """Stages over flat tensors, with canonical names throughout: the same work is an equal kernel."""
 
-    stage: Stage
+    stages: tuple[Stage, ...]  # each but the last writes a temporary that only the next reads
     parameters: tuple[Tensor, ...]  # the output, then the inputs
+    exact: bool = True  # false for a convolution that may be computed by Winograd's method
+
+    @property
+    def family(self) -> str:
+        """Those of its stages, but for maps that only serve them."""
+        return "_".join(stage.family for stage in self.stages if stage.family != "map") or "map"
+
+
+class Recipe(Protocol):
+    """Makes a constant at compile time from the flat constant `tensor`, which may have a recipe of its own."""
+
+    @property
+    def tensor(self) -> Tensor: ...
+    def apply(self, weights: Array) -> Array: ...
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 from burnish.ir.expr import Load, Reduce, Tensor
 from burnish.ir.graph import Graph
 from burnish.ir.index import Var
-from burnish.ir.loops import Assign, Block, For, Function, If, Let, Store, operands
+from burnish.ir.loops import Assign, Block, For, Function, If, Let, Run, Store, operands
 from burnish.ir.node import Node, find, free_in
 from burnish.ir.printer import format_stage
 from burnish.ir.program import Program
@@ -59,8 +59,10 @@ def verify_function(function: Function) -> None:
                 case If(_, body, otherwise):
                     check(body, bound)
                     check(otherwise, bound)
-                case Let(var):
-                    bound |= {var}
+                case Let(name):
+                    bound |= {name}
+                case Run(inner):
+                    verify_function(inner)
                 case Assign(target, value) | Store(target, _, value) if target.dtype != value.dtype:
                     raise VerifyError(f"the types differ in {statement}")
 

@@ -3,12 +3,14 @@
 import json
 import tempfile
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from burnish.errors import BuildError
 from burnish.ir.scalars import Array
 from burnish.linking.constants import ConstantTable
+from burnish.linking.tables import Step
 from burnish.linking.toolchain import C_FLAGS, find_toolchain
 from burnish.runtime.manifest import CONSTANTS_ALIGNMENT, CONSTANTS_SECTION, MANIFEST_SECTION, SOURCES_SECTION, Manifest
 
@@ -37,6 +39,7 @@ class Bundle:
     program_source: str
     constants: ConstantTable
     sources: dict[str, dict[str, str]]  # by format, then by function
+    steps: Sequence[Step]
 
     def read_constants(self) -> list[Array]:
         return [array.view() for array in self.constants.arrays]

@@ -34,6 +34,7 @@ class Step:
     faults: tuple[str, ...] = ()
     function: str = "NULL"
     scratch_bytes: Index = 0
+    kernel: str = ""  # that the function belongs to
     counter: Index = 0
     length: int = 0
 
@@ -158,7 +159,7 @@ def program_source(program: Program, steps: Sequence[Step], manifest: Manifest) 
         [
             '#include "program.h"',
             "extern const char brt_constants[];",
-            "\n".join(f"burnish_kernel {kernel.name};" for kernel in manifest.kernels),
+            "\n".join(dict.fromkeys(f"burnish_kernel {step.function};" for step in steps if step.kind == "CALL")),
             *tables,
             "\n".join(["static void derive(int64_t *values) {", *values.lines, "}"]),
             "/* Not const: code reaches the constants through this pointer, however far away they lie. */",

@@ -30,6 +30,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "session_create": (c_int32, POINTER(c_void_p), POINTER(CError)),
     "session_threads": (c_void_p,),
     "session_destroy": (c_void_p,),
+    "private_profile": (c_void_p, c_void_p),
     "session_run": (c_void_p, POINTER(CTensor), c_int32, POINTER(CTensor), c_int32, POINTER(CError)),
 }
 

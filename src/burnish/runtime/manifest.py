@@ -33,7 +33,8 @@ class ConstantInfo:
 class KernelInfo:
     name: str
     family: str
-    schedule: dict[str, Any]
+    schedule: dict[str, int]
+    source: str  # of the schedule
     calls: int
     nodes: list[str]  # of its first call
 

@@ -26,12 +26,10 @@ class Code:
         self._task = Var(size_of(grid), "task")
         self.place = tuple(map(self.let, unflatten(self._task, grid), grid))
 
-    def function(self, parameters: Sequence[Tensor]) -> Function:
-        """Parameters that the code does not use are left out."""
+    def function(self, output: Tensor) -> Function:
         read = find(Tensor, *(node for statement in statements(self._block) for node in operands(statement)))
-        output, *inputs = parameters
-        used = (output, *(tensor for tensor in inputs if tensor in read))
-        return Function(used, tuple(self._scratch), self._task, tuple(self._block))
+        parameters = tuple(dict.fromkeys((output, *(tensor for tensor in read if tensor not in self._scratch))))
+        return Function(parameters, tuple(self._scratch), self._task, tuple(self._block))
 
     def add(self, statement: Statement) -> None:
         self._block.append(statement)

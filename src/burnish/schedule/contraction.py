@@ -10,8 +10,10 @@ as the tile: a constant is packed at compile time, anything else by each task.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from burnish.ir.expr import TRUE, Expr, Tensor, const, guard, inside, op
+from burnish.ir.graph import Stage
 from burnish.ir.index import (
     Index,
     Var,
@@ -25,16 +27,17 @@ from burnish.ir.index import (
     product,
     unflatten,
 )
-from burnish.ir.loops import Local, Prefetch
-from burnish.ir.node import substitute, walk
-from burnish.ir.program import Kernel
+from burnish.ir.loops import Function, Local, Prefetch
+from burnish.ir.node import substitute
+from burnish.ir.program import Recipe
 from burnish.schedule.code import Code, accumulate, lane_of
-from burnish.schedule.lowered import Lowered
+from burnish.schedule.decisions import Decider, part_sizes
 from burnish.schedule.operands import Operands
 from burnish.target import CACHE_LINE_BYTES, Target
 
 FMA_IN_FLIGHT = 8  # two units with a latency of four: a tile with fewer accumulators waits
 LOADS_PER_FMA = 0.9  # beyond which loading, not multiplying, sets the pace
+VECTORS = (1, 2, 3, 4, 6, 8)
 MOST_ROWS = 6  # each may need a pointer register
 ROWS_PER_FETCH = 256  # that use a panel before the next is fetched, if the weights do not stay in the cache
 TASKS_PER_THREAD = 4
@@ -53,34 +56,42 @@ class ContractionSchedule:
     loop_epilogue: bool  # whether the epilogue is a loop over the tile's rows in memory, or written out for each
 
 
-def default_schedule(kernel: Kernel, target: Target) -> ContractionSchedule:
-    parts = Operands.of(kernel.stage)
-    item = parts.a.dtype.itemsize
+def decide(stage: Stage, target: Target, decider: Decider) -> ContractionSchedule:
+    parts = Operands.of(stage)
+    item, row_count = parts.a.dtype.itemsize, product(extents(parts.rows))
     lanes = target.lanes(item)
-    groups = (parts.batch, parts.rows, [parts.column], parts.depth)
-    batch, m, n, k = (max(nominal(product(extents(axes))), 1) for axes in groups)
-    rows, vectors = _best_tile(m, n / lanes, target.registers)
+    batch, m, n, k = parts.sizes
+    vectors = _best_tile(m, n / lanes, target.registers)[1]
+    vectors = decider.among(
+        "vectors", vectors, (count for count in VECTORS if (count - 1) * lanes < n and 2 * count < target.registers)
+    )
+    heights = part_sizes(row_count, range(1, min((target.registers - 1) // vectors, 2 * MOST_ROWS + 1)))
+    rows = decider.among("rows", max(height for height in heights if height <= MOST_ROWS), heights)
     panels, tiles = -(-n // (vectors * lanes)), -(-m // rows)
 
     # Small weights stay in the second-level cache and a block of `a` in the first; else that block has the second.
-    is_packed = parts.packing(1) is not None
-    weights_stay = is_packed and batch * n * k * item <= target.l2_bytes // 2
+    weights_stay = parts.is_packed and batch * n * k * item <= target.l2_bytes // 2
     fitting = (target.l1_bytes if weights_stay else target.l2_bytes) // 2 // (rows * k * item)
     block_tiles = max(min(fitting, 8 if weights_stay else tiles), 1)
     while target.threads > 1 < block_tiles and batch * panels * tiles < TASKS_PER_THREAD * target.threads * block_tiles:
         block_tiles = -(-block_tiles // 2)
+    block_tiles = decider.part("block_tiles", block_tiles, ceil_div(row_count, rows))
+    group_blocks = 1 if weights_stay or not parts.is_packed else 1.5 * ROWS_PER_FETCH // (rows * block_tiles)
     return ContractionSchedule(
         lanes=lanes,
         vectors=vectors,
         rows=rows,
         block_tiles=block_tiles,
-        group_blocks=1 if weights_stay or not is_packed else -(-ROWS_PER_FETCH // (rows * block_tiles)),
-        unroll=4,
-        prefetch=is_packed and not weights_stay and tiles > 1,
-        loop_epilogue=len(walk(kernel.stage.body)) > LIGHT_EPILOGUE,
+        group_blocks=decider.part("group_blocks", int(group_blocks), ceil_div(row_count, rows * block_tiles)),
+        unroll=decider.among(
+            "unroll", 4, (count for count in (1, 2, 8) if 2 * count <= nominal(parts.depth[-1].extent))
+        ),
+        prefetch=parts.is_packed and decider.flag("prefetch", not weights_stay and tiles > 1),
+        loop_epilogue=decider.flag("loop_epilogue", len(stage.body.descendants) >= LIGHT_EPILOGUE),
     )
 
 
+@lru_cache(maxsize=1024)
 def _best_tile(row_count: int, vector_count: float, registers: int) -> tuple[int, int]:
     def cost(tile: tuple[int, int]) -> tuple[float, int, int]:
         """Against the peak. Among equals the largest, and then the tallest, loads least."""
@@ -91,18 +102,18 @@ def _best_tile(row_count: int, vector_count: float, registers: int) -> tuple[int
         return round(tiles * panels * step / (row_count * vector_count), 1), -rows * vectors, -rows
 
     # Besides the accumulators, registers hold one row of the panel and one element of `a`.
-    tiles = ((rows, vectors) for rows in range(1, min(row_count, MOST_ROWS) + 1) for vectors in (1, 2, 3, 4, 6, 8))
+    tiles = ((rows, vectors) for rows in range(1, min(row_count, MOST_ROWS) + 1) for vectors in VECTORS)
     return min(((rows, vectors) for rows, vectors in tiles if (rows + 1) * vectors < registers), key=cost)
 
 
-def lower(kernel: Kernel, schedule: ContractionSchedule) -> Lowered:
-    return _Lowering(kernel, schedule).run()
+def lower(stage: Stage, schedule: ContractionSchedule) -> tuple[Function, dict[Tensor, Recipe]]:
+    return _Lowering(stage, schedule).run()
 
 
 class _Lowering:
-    def __init__(self, kernel: Kernel, schedule: ContractionSchedule) -> None:
-        self.kernel, self.schedule = kernel, schedule
-        self.parts = parts = Operands.of(kernel.stage)
+    def __init__(self, stage: Stage, schedule: ContractionSchedule) -> None:
+        self.stage, self.schedule = stage, schedule
+        self.parts = parts = Operands.of(stage)
         self.width = schedule.vectors * schedule.lanes
         self.lanes = [vector * schedule.lanes + lane_of(schedule.lanes) for vector in range(schedule.vectors)]
         self.row_count = product(extents(parts.rows))
@@ -117,13 +128,13 @@ class _Lowering:
         *batch, self.group, self.panel, self.block = self.code.place
         self.batch = dict(zip(parts.batch, batch, strict=True))
 
-    def run(self) -> Lowered:
+    def run(self) -> tuple[Function, dict[Tensor, Recipe]]:
         code, parts, panel_size = self.code, self.parts, self.depth * self.width
-        if packing := parts.packing(self.width):
+        if parts.is_packed:
             grid = (*extents(parts.batch), self.panels)
-            panel = Tensor("packed", (product(grid) * panel_size,), parts.b.dtype, "constant")
+            panel = Tensor(f"packed_for_{self.stage.output}", (product(grid) * panel_size,), parts.b.dtype, "constant")
             self.run_tiles(panel, flatten((*self.batch.values(), self.panel), grid) * panel_size)
-            return Lowered(code.function((*self.kernel.parameters, panel)), {panel: packing})
+            return code.function(self.stage.output), {panel: parts.packing(self.width)}
         panel = code.scratch(panel_size, parts.b.dtype)
         for is_full in self.full_or_last_panel():
             for k in code.nest(parts.depth):
@@ -133,7 +144,7 @@ class _Lowering:
                     value = value if is_full else guard(inside(column, parts.column.extent), value, 0)
                     code.store(panel, self.position(k) * self.width + lane, value)
         self.run_tiles(panel, 0)
-        return Lowered(code.function(self.kernel.parameters))
+        return code.function(self.stage.output), {}
 
     def full_or_last_panel(self) -> Iterator[bool]:
         return self.code.either(inside((self.panel + 1) * self.width - 1, self.parts.column.extent))
@@ -215,7 +226,7 @@ class _Lowering:
 
     def finish(self, point: dict[Var, Index], totals: Sequence[Expr], *, is_full: bool) -> None:
         """The epilogue for one row of a tile."""
-        stage, column = self.kernel.stage, self.parts.column
+        stage, column = self.stage, self.parts.column
         for lane, total in zip(self.lanes, totals, strict=True):
             index = self.panel * self.width + lane
             element = stage.substitute({**point, column: index, stage.reductions[0]: total})

@@ -1,34 +1,41 @@
-"""Sends a kernel to its family. A schedule is plain data, and lowering is a pure function of kernel and schedule."""
+"""Sends a stage to its family. A schedule is plain data, and lowering is a pure function of stage and schedule."""
 
-from dataclasses import replace
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import TypeAlias
 
-from burnish.ir.program import Kernel
+from burnish.ir.expr import Tensor
+from burnish.ir.graph import Stage
+from burnish.ir.loops import Function
+from burnish.ir.program import Recipe
 from burnish.schedule import contraction, nest, row
+from burnish.schedule.decisions import Decider
 from burnish.schedule.functions import expand_function
-from burnish.schedule.lowered import Lowered
 from burnish.target import Target
 
 Schedule: TypeAlias = contraction.ContractionSchedule | nest.NestSchedule | row.RowSchedule
 
 
-def _expanded(kernel: Kernel) -> Kernel:
-    return replace(kernel, stage=kernel.stage.rewrite(expand_function))
+@lru_cache(maxsize=1024)
+def expanded(stage: Stage) -> Stage:
+    return stage.rewrite(expand_function)
 
 
-def default_schedule(kernel: Kernel, target: Target) -> Schedule:
-    match kernel.stage.family:
+def decide(stage: Stage, target: Target, decider: Decider) -> Schedule:
+    match stage.family:
         case "contraction":
-            return contraction.default_schedule(_expanded(kernel), target)
+            return contraction.decide(expanded(stage), target, decider)
         case "row":
-            return row.default_schedule(_expanded(kernel), target)
-    return nest.default_schedule(_expanded(kernel), target)
+            return row.decide(expanded(stage), target, decider)
+    return nest.decide(expanded(stage), target, decider)
 
 
-def lower(kernel: Kernel, schedule: Schedule) -> Lowered:
+@lru_cache(maxsize=128)  # a tuner's candidates often differ in one stage only
+def lower(stage: Stage, schedule: Schedule) -> tuple[Function, Mapping[Tensor, Recipe]]:
+    """The function, and how to make the packed constants that it reads."""
     match schedule:
         case contraction.ContractionSchedule():
-            return contraction.lower(_expanded(kernel), schedule)
+            return contraction.lower(expanded(stage), schedule)
         case row.RowSchedule():
-            return row.lower(_expanded(kernel), schedule)
-    return nest.lower(_expanded(kernel), schedule)
+            return row.lower(expanded(stage), schedule), {}
+    return nest.lower(expanded(stage), schedule), {}

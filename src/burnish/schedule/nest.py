@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from burnish.ir.expr import TRUE, Choose, Expr, Inside, Lookup, cast, choose, combined, inside
 from burnish.ir.graph import Stage
 from burnish.ir.index import Index, Shape, Var, ceil_div, extents, nominal, product, stride
-from burnish.ir.node import Node, find, substitute, walk
-from burnish.ir.program import Kernel
+from burnish.ir.loops import Function
+from burnish.ir.node import Node, find, substitute
 from burnish.schedule.code import NO_AXIS, Code, accumulate, accumulator
-from burnish.schedule.lowered import Lowered
-from burnish.schedule.sizes import TASK_WORK, natural_lanes
+from burnish.schedule.decisions import Decider
+from burnish.schedule.sizes import TASK_WORK, decide_lanes, natural_lanes
 from burnish.target import Target
 
 
@@ -33,27 +33,32 @@ def _looped_axes(stage: Stage) -> list[Var]:
     return [NO_AXIS, NO_AXIS, *(axis for axis in stage.outer_axes if axis not in unrolled)]
 
 
-def default_schedule(kernel: Kernel, target: Target) -> NestSchedule:
-    stage = kernel.stage
+def decide(stage: Stage, target: Target, decider: Decider) -> NestSchedule:
     *_, row, column = _looped_axes(stage)
-    lanes = natural_lanes(stage, target, column.extent)
     if stage.family == "scatter":  # lanes may run together only if they are sure to hit different elements
-        return NestSchedule(lanes if stride(stage.index[0], column) == 1 else 1)
-    terms = max(nominal(product(extents(stage.inner_axes + stage.unrolled_axes))), 1)
-    rows = vectors = 1
+        return NestSchedule(natural_lanes(stage, target, column.extent) if stride(stage.index[0], column) == 1 else 1)
+    lanes = decide_lanes(stage, target, column.extent, decider)
+    taps = max(nominal(product(extents(stage.inner_axes))), 1)
+    terms = taps * nominal(product(extents(stage.unrolled_axes)))
+    most_vectors = 1 if stage.unrolled_axes else max(min(nominal(column.extent) // lanes, 4), 1)
+    rows, vectors = 1, 2 if len(stage.body.descendants) < 15 and most_vectors == 4 else 1
     if stage.inner_axes:
         # Independent sums hide the adder's latency, and neighbouring windows share their loads.
-        rows = max(range(1, 5), key=lambda rows: (nominal(row.extent) >= rows, rows))
-        vectors = min(4 // rows, max(nominal(column.extent) // lanes, 1))
-    elif len(walk(stage.body)) < 16 and nominal(column.extent) >= 4 * lanes:
-        vectors = 2
+        most_rows = max(min(nominal(row.extent), 8), 1)
+        rows = decider.among("rows", min(most_rows, 4), range(1, most_rows + 1))
+        vectors = min(max(4 // rows, 1), most_vectors)
+    vectors = decider.among("vectors", vectors, range(1, most_vectors + 1))
+    columns = ceil_div(column.extent, vectors * lanes)
     tiles = max(TASK_WORK // (terms * rows * vectors * lanes), 1)
-    row_tiles = tiles // max(-(-nominal(column.extent) // (vectors * lanes)), 1)
-    return NestSchedule(lanes, vectors, rows, tiles, max(row_tiles, 1), unroll=9)
+    column_tiles = decider.part("column_tiles", tiles, columns)
+    row_tiles = decider.part("row_tiles", tiles // max(nominal(columns), 1), ceil_div(row.extent, rows))
+    steps = (product(extents(stage.inner_axes[first:])) for first in range(len(stage.inner_axes) + 1))
+    written_out = [count for count in steps if isinstance(count, int) and count <= 49]
+    unroll = decider.among("unroll", max(n for n in written_out if n <= 9), written_out)
+    return NestSchedule(lanes, vectors, rows, column_tiles, row_tiles, unroll)
 
 
-def lower(kernel: Kernel, schedule: NestSchedule) -> Lowered:
-    stage = kernel.stage
+def lower(stage: Stage, schedule: NestSchedule) -> Function:
     *rest, row, column = _looped_axes(stage)
     row_blocks = ceil_div(row.extent, schedule.rows * schedule.row_tiles)
     column_blocks = ceil_div(column.extent, schedule.lanes * schedule.vectors * schedule.column_tiles)
@@ -65,7 +70,7 @@ def lower(kernel: Kernel, schedule: NestSchedule) -> Lowered:
     else:
         code = Code(grid)
         _block(code, stage, schedule, code.place)
-    return Lowered(code.function(kernel.parameters))
+    return code.function(stage.output)
 
 
 def _block(code: Code, stage: Stage, schedule: NestSchedule, indices: Shape) -> None:

@@ -1,18 +1,19 @@
 """A contraction seen as out[batch, row, column] = sum over depth of a[batch, row, depth] * b[batch, depth, column]."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Self
 
 from burnish.graph.families import contraction_operands, unconverted
 from burnish.ir.expr import Expr, Lookup, Tensor, guard, inside, op
 from burnish.ir.graph import Stage
-from burnish.ir.index import Symbol, Var, ceil_div, extents, nonnegative, product
+from burnish.ir.index import Symbol, Var, ceil_div, extents, nominal, nonnegative, product
 from burnish.ir.node import contains, find, substitute
 from burnish.ir.scalars import INT16, INT32
-from burnish.schedule.lowered import Packing
+from burnish.schedule.packing import Packing
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Operands:
     a: Expr
     b: Expr
@@ -23,6 +24,7 @@ class Operands:
     multiply: str = "mul"  # the operation that makes a term of `a` and `b`
 
     @classmethod
+    @lru_cache(maxsize=1024)
     def of(cls, stage: Stage) -> Self:
         a, b = contraction_operands(stage)
         *outer, column = stage.axes
@@ -43,11 +45,20 @@ class Operands:
 
         return replace(self, a=both(self.a), b=both(self.b), depth=(*outer, pair), multiply="dot2")
 
-    def packing(self, width: int) -> Packing | None:
-        """How to pack `b` at compile time, if that is possible and does not repeat its elements."""
+    @cached_property
+    def sizes(self) -> tuple[int, ...]:
+        """Typical counts of batches, rows, columns and steps."""
+        groups = (self.batch, self.rows, [self.column], self.depth)
+        return tuple(max(nominal(product(extents(axes))), 1) for axes in groups)
+
+    @cached_property
+    def is_packed(self) -> bool:
+        """Whether `b` can be packed at compile time, without repeating its elements."""
         count = product(extents((*self.batch, *self.depth, self.column)))
         match find(Tensor, self.b):
             case [Tensor(role="constant") as tensor] if not contains((Symbol, Lookup), self.b, count):
-                if nonnegative(tensor.size - count):
-                    return Packing(self.b, tensor, self.batch, self.depth, self.column, width)
-        return None
+                return nonnegative(tensor.size - count)
+        return False
+
+    def packing(self, width: int) -> Packing:
+        return Packing(self.b, find(Tensor, self.b)[0], self.batch, self.depth, self.column, width)

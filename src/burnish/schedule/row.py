@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from burnish.ir.expr import Expr, Guard, Load, Lookup, Reduce, cast, combined
+from burnish.ir.graph import Stage
 from burnish.ir.index import Index, Var, ceil_div, extents, flatten, nominal, product
-from burnish.ir.loops import Across
+from burnish.ir.loops import Across, Function
 from burnish.ir.node import Node, find, substitute, walk
-from burnish.ir.program import Kernel
 from burnish.schedule.code import NO_AXIS, Code, accumulate, accumulator
-from burnish.schedule.lowered import Lowered
-from burnish.schedule.sizes import TASK_WORK, natural_lanes
+from burnish.schedule.decisions import Decider
+from burnish.schedule.sizes import TASK_WORK, decide_lanes
 from burnish.target import Target
 
 
@@ -22,21 +22,21 @@ class RowSchedule:
     keep: bool  # whether a costly value that later passes need waits for them in scratch memory
 
 
-def default_schedule(kernel: Kernel, target: Target) -> RowSchedule:
-    stage = kernel.stage
-    along = stage.inner_axes[-1].extent
-    lanes = natural_lanes(stage, target, along)
+def decide(stage: Stage, target: Target, decider: Decider) -> RowSchedule:
+    along, across = stage.inner_axes[-1].extent, (NO_AXIS, *stage.outer_axes)[-1].extent
+    lanes = decide_lanes(stage, target, along, decider)
     length = max(nominal(product(extents(stage.inner_axes))), 1)
+    fitting = [count for count in (1, 2, 3, 4, 6) if count * lanes <= nominal(along)]
+    has_passes = len(stage.reductions) > 1 or stage.inner_axes[-1] in stage.axes
     return RowSchedule(
         lanes=lanes,
-        vectors=4 if nominal(along) >= 8 * lanes else 1,
-        task_rows=max(TASK_WORK // (length * (1 + len(stage.reductions))), 1),
-        keep=length * stage.output.dtype.itemsize <= target.l2_bytes // 2,
+        vectors=decider.among("vectors", 4 if nominal(along) >= 8 * lanes else 1, fitting),
+        task_rows=decider.part("task_rows", TASK_WORK // (length * (1 + len(stage.reductions))), across),
+        keep=has_passes and decider.flag("keep", length * stage.output.dtype.itemsize <= target.l2_bytes // 2),
     )
 
 
-def lower(kernel: Kernel, schedule: RowSchedule) -> Lowered:
-    stage = kernel.stage
+def lower(stage: Stage, schedule: RowSchedule) -> Function:
     *rest, row = (NO_AXIS, *stage.outer_axes)
     inner = stage.inner_axes
     code = Code([*extents(rest), ceil_div(row.extent, schedule.task_rows)])
@@ -68,7 +68,7 @@ def lower(kernel: Kernel, schedule: RowSchedule) -> Lowered:
         for _, point in along_row() if inner[-1] in stage.axes else [(0, {})]:
             element = stage.substitute(_at(point, known, kept))
             code.store(stage.output, element.index[0], element.body)
-    return Lowered(code.function(kernel.parameters))
+    return code.function(stage.output)
 
 
 def _at(point: dict[Var, Index], known: dict[Node, Index | Expr], kept: dict[Expr, Load]) -> dict[Node, Index | Expr]:

@@ -1,9 +1,12 @@
 """Sizes that the families' default schedules have in common."""
 
+from functools import lru_cache
+
 from burnish.ir.expr import Expr
 from burnish.ir.graph import Stage
 from burnish.ir.index import Index
-from burnish.ir.node import walk
+from burnish.ir.node import find
+from burnish.schedule.decisions import Decider
 from burnish.target import Target
 
 TASK_WORK = 8192  # element operations: about a microsecond, below which sharing a task out costs more than it saves
@@ -11,9 +14,18 @@ TASK_WORK = 8192  # element operations: about a microsecond, below which sharing
 
 def natural_lanes(stage: Stage, target: Target, extent: Index) -> int:
     """The lanes that fill a register with the stage's widest float type, or with 32 bits; fewer on a short axis."""
-    nodes = walk(stage.body)
-    widths = [node.dtype.itemsize for node in nodes if isinstance(node, Expr) and node.dtype.kind == "f"]
-    lanes = target.lanes(max([4, *widths]))
+    lanes = target.lanes(_widest_float(stage.body))
     while isinstance(extent, int) and lanes >= 2 * extent and lanes > 1:
         lanes //= 2
     return lanes
+
+
+def decide_lanes(stage: Stage, target: Target, extent: Index, decider: Decider) -> int:
+    """Half as many may spare a masked tail."""
+    lanes = natural_lanes(stage, target, extent)
+    return decider.among("lanes", lanes, [lanes // 2] if lanes > 4 and extent % lanes != 0 else [])
+
+
+@lru_cache(maxsize=1024)
+def _widest_float(body: Expr) -> int:
+    return max([4, *(node.dtype.itemsize for node in find(Expr, body) if node.dtype.kind == "f")])

@@ -85,6 +85,7 @@ int32_t brt_open(const brt_program *program, int32_t threads, burnish_session **
 int32_t brt_threads(const burnish_session *session);
 int32_t brt_run(burnish_session *session, const burnish_tensor *inputs, int32_t input_count, burnish_tensor *outputs,
                 int32_t output_count, burnish_error *error);
+void brt_profile(burnish_session *session, int64_t *step_ns); /* later runs add each step's time; NULL ends that */
 void brt_close(burnish_session *session);
 
 #endif

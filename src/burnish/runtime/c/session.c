@@ -30,6 +30,7 @@ struct burnish_session {
     int64_t *values, *slot_offsets;
     void **arguments;
     output_state *outputs;
+    int64_t *step_ns; /* for a profile */
 };
 
 /* `mapping` is cleared first and set last, since another thread may fork at any moment. */
@@ -137,7 +138,9 @@ static int32_t call_kernel(burnish_session *session, const brt_step *step, burni
     const int64_t *values = session->values;
     pool_job job = {step->kernel,        session->arguments + step->first_place, values, values[step->value],
                     session->arena.data, values[program->scratch_bytes]};
+    int64_t start = session->step_ns ? now_ns() : 0;
     pool_fault fault = pool_run(session->pool, job);
+    if (session->step_ns) session->step_ns[step - program->steps] += now_ns() - start;
     if (!fault.number) return BURNISH_OK;
     fail(error, 0, "%s", program->faults[step->first_fault + fault.number - 1]);
     if (fault.detail[1] >= 0)
@@ -245,6 +248,8 @@ int32_t brt_open(const brt_program *program, int32_t threads, burnish_session **
 }
 
 int32_t brt_threads(const burnish_session *session) { return session ? session->threads : 0; }
+
+void brt_profile(burnish_session *session, int64_t *step_ns) { session->step_ns = step_ns; }
 
 void brt_close(burnish_session *session) {
     if (!session) return;

@@ -1,14 +1,12 @@
-"""What lowering gives: a function, and how to arrange the weights that it wants packed."""
+"""Arranges a contraction's weights for the tile that its schedule chose."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from burnish.ir.evaluate import evaluate
 from burnish.ir.expr import Expr, Tensor
 from burnish.ir.index import Var
-from burnish.ir.loops import Function
 from burnish.ir.scalars import Array
 
 
@@ -32,9 +30,3 @@ class Packing:
             part = view[..., panel * self.width : (panel + 1) * self.width]
             target[..., : part.shape[-1]] = part
         return packed
-
-
-@dataclass(frozen=True, slots=True)
-class Lowered:
-    function: Function
-    packings: Mapping[Tensor, Packing] = field(default_factory=dict)  # for the parameters that the kernel lacks

@@ -1,0 +1,120 @@
+"""A kernel's whole schedule: its algorithm, whether its stages run tile by tile, and each stage's own schedule."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from burnish.graph import winograd
+from burnish.graph.tiling import Alignment, Tiles, alignments, cut
+from burnish.ir.expr import Tensor
+from burnish.ir.graph import Stage
+from burnish.ir.index import extents, maximum, nominal, product
+from burnish.ir.loops import Block, Function, Let, Run
+from burnish.ir.program import Kernel, Recipe
+from burnish.ir.scalars import UINT8
+from burnish.schedule import families
+from burnish.schedule.decisions import Decider, Decision, Pick, following, part_sizes
+from burnish.target import Target
+
+TILES_PER_THREAD = 3  # with fewer, the last would keep the other threads waiting
+MOST_RECOMPUTED = 1.3  # rows that the first stage computes, for each that it would without tiles
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    stages: tuple[Stage, ...]
+    schedules: tuple[families.Schedule, ...]
+    tiles: Tiles | None
+    recipes: Mapping[Tensor, Recipe]  # for the constants that the algorithm brings in
+    decisions: Mapping[str, Decision]
+    source: str = "default"  # of the decisions
+
+    @property
+    def values(self) -> dict[str, int]:
+        return {name: decision.value for name, decision in self.decisions.items()}
+
+
+@dataclass(frozen=True, slots=True)
+class Lowered:
+    """Functions that run one after the other. Their parameters are the kernel's, temporaries, or made by recipes."""
+
+    functions: tuple[Function, ...]
+    temporaries: tuple[Tensor, ...]
+    recipes: Mapping[Tensor, Recipe]
+
+    def made_from(self, parameter: Tensor) -> tuple[Tensor, tuple[Recipe, ...]]:
+        """The kernel's parameter behind a function's, and what to apply to it, in order."""
+        if parameter not in self.recipes:
+            return parameter, ()
+        source, earlier = self.made_from(self.recipes[parameter].tensor)
+        return source, (*earlier, self.recipes[parameter])
+
+
+def default_plan(kernel: Kernel, target: Target) -> Plan:
+    return make_plan(kernel, target, following({}))
+
+
+def make_plan(kernel: Kernel, target: Target, pick: Pick) -> Plan:
+    decider, stages = Decider(pick), kernel.stages
+    recipes: Mapping[Tensor, Recipe] = {}
+    if not kernel.exact and (size := decider.among("winograd", winograd.best_tile(stages, target), (0, 2, 4))):
+        stages, recipes = winograd.rewrite(stages, size)
+    if tiles := _decide_tiles(stages, target, decider):
+        stages, target = tiles.stages, replace(target, threads=1)
+    seen: Counter[str] = Counter()
+    schedules = []
+    for stage in stages:
+        seen[stage.family] += 1
+        name = stage.family + (str(seen[stage.family]) if seen[stage.family] > 1 else "")
+        schedules.append(families.decide(stage, target, decider.within(name)))
+    return Plan(stages, tuple(schedules), tiles, recipes, decider.taken)
+
+
+def _decide_tiles(stages: tuple[Stage, ...], target: Target, decider: Decider) -> Tiles | None:
+    ways = alignments(stages) if stages[1:] else {}
+    best = {axes: _best_rows(alignment, target) for axes, alignment in ways.items()}
+    default = min((axes for axes, rows in best.items() if rows), default=0)
+    if not (axes := decider.among("tile_axes", default, (0, *ways))):
+        return None
+    return cut(ways[axes], decider.part("tile_rows", best[axes], ways[axes].rows[-1].extent))
+
+
+def _best_rows(alignment: Alignment, target: Target) -> int:
+    """The most rows whose buffers fit the second-level cache and that leave tiles for every thread; or 0."""
+    first, last = alignment.rows[0].extent, alignment.rows[-1].extent
+    places = nominal(product(extents(alignment.outer)), unknown=1)
+    weights = {tensor for stage in alignment.stages for tensor in stage.inputs if tensor.role == "constant"}
+    room = target.l2_bytes * 3 // 4 - sum(nominal(tensor.size) * tensor.dtype.itemsize for tensor in weights)
+
+    def suits(rows: int) -> bool:
+        counts, tiles = alignment.row_counts(rows), -(-nominal(last) // rows)
+        sizes = zip(counts, alignment.links, alignment.stages, strict=False)
+        return (
+            sum(count * nominal(link.size) * stage.output.dtype.itemsize for count, link, stage in sizes) <= room
+            and (target.threads == 1 or places * tiles >= TILES_PER_THREAD * target.threads)
+            and tiles * min(counts[0], nominal(first)) <= MOST_RECOMPUTED * nominal(first)
+        )
+
+    return max(filter(suits, part_sizes(last)), default=0)
+
+
+def lower(kernel: Kernel, plan: Plan) -> Lowered:
+    """A pure function of its arguments."""
+    functions, recipes = [], dict(plan.recipes)
+    for stage, schedule in zip(plan.stages, plan.schedules, strict=True):
+        function, packed = families.lower(stage, schedule)
+        functions.append(function)
+        recipes |= packed
+    between = tuple(stage.output for stage in plan.stages[:-1])
+    if plan.tiles is None:
+        return Lowered(tuple(functions), between, recipes)
+    workspace = Tensor("workspace", (reduce(maximum, (f.scratch_offsets[-1] for f in functions)),), UINT8, "scratch")
+    known = tuple(symbol for symbol, _ in plan.tiles.symbols)
+    body: Block = (
+        *(Let(*pair) for pair in plan.tiles.symbols),
+        *(Run(function, known, workspace) for function in functions),
+    )
+    read = (tensor for function in functions for tensor in function.parameters if tensor not in between)
+    parameters = tuple(dict.fromkeys((kernel.parameters[0], *read)))
+    return Lowered((Function(parameters, (*between, workspace), plan.tiles.task, body),), (), recipes)
