@@ -1,7 +1,19 @@
 """Compiles an ONNX model into one fast native library that needs only libc."""
 
-from burnish.api import compile
-from burnish.errors import BuildError, BurnishError, InputError, LibraryError, ModelError, OptionError, RunError
+import importlib
+from types import ModuleType
+
+from burnish.api import compile, tune
+from burnish.errors import (
+    BuildError,
+    BurnishError,
+    InputError,
+    LibraryError,
+    ModelError,
+    OptionError,
+    RecordsError,
+    RunError,
+)
 from burnish.inference.session import InferenceSession
 from burnish.inference.settings import (
     ExecutionMode,
@@ -30,6 +42,7 @@ __all__ = [
     "LibraryError",
     "ModelError",
     "OptionError",
+    "RecordsError",
     "RunError",
     "RunOptions",
     "Session",
@@ -42,4 +55,12 @@ __all__ = [
     "get_device",
     "load",
     "set_default_logger_severity",
+    "tune",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These import the compiler, so they wait until they are used."""
+    if name in ("expr", "tuning"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

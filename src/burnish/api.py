@@ -1,14 +1,19 @@
-"""`burnish.compile`, which imports the compiler only when it is called."""
+"""`burnish.compile` and `burnish.tune`, which import the compiler only when they are called."""
 
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from burnish.model import CompiledModel
-from burnish.options import Options
+from burnish.options import Location, Options
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+
+    from burnish.linking.build_functions import BuildFunctionLike
+    from burnish.tuning import Builder, CostModel, Runner, Search, TaskScheduler, TuningReport
+    from burnish.tuning.scheduler import Callback
 
 
 def compile(
@@ -21,6 +26,9 @@ def compile(
     name: str = "model",
     custom_ops: Mapping[str, Callable[..., Any]] | None = None,
     exact: bool = False,
+    db: Location | None = None,
+    records: Location | Sequence[Location] | None = None,
+    hub: Location | None = None,
 ) -> CompiledModel:
     """Compile an ONNX model, given as a path, bytes or a ModelProto.
 
@@ -32,9 +40,54 @@ def compile(
         name: The prefix of every exported C symbol.
         custom_ops: The user's operators, by "domain.OpType", written with `burnish.expr`.
         exact: Computes every convolution as a direct sum, with no Winograd transform.
+        db: The tuning database, or "NONE". Default: the user's.
+        records: Record files, which count after the database.
+        hub: The folder or URL of pre-tuned records, or "NONE". Default: those that come with burnish.
     """
     from burnish.pipeline import compile_model
 
-    return CompiledModel(
-        compile_model(model, Options(dims or {}, shapes or {}, target, threads, name, custom_ops or {}, exact))
+    options = Options.of(
+        dims=dims,
+        shapes=shapes,
+        target=target,
+        threads=threads,
+        name=name,
+        custom_ops=custom_ops,
+        exact=exact,
+        db=db,
+        records=records,
+        hub=hub,
     )
+    return CompiledModel(compile_model(model, options))
+
+
+def tune(
+    model: "str | os.PathLike[str] | bytes | ModelProto",
+    *,
+    time_limit: float | None = None,
+    trials: int | None = None,
+    scheduler: "TaskScheduler | str" = "gradient",
+    build_func: "BuildFunctionLike" = "default",
+    builder: "Builder | None" = None,
+    runner: "Runner | None" = None,
+    search: "Search | None" = None,
+    cost_model: "CostModel | None" = None,
+    callbacks: "Sequence[Callback]" = (),
+    **options: Any,
+) -> "TuningReport":
+    """Search for faster schedules, and store them in the database, where `compile` finds them.
+
+    Args:
+        time_limit: Seconds for the whole call. Default: 300, unless `trials` is given.
+        trials: The most candidates to measure.
+        scheduler: "gradient", "round-robin" or a `burnish.tuning.TaskScheduler`.
+        build_func: What the default builder links candidates with.
+        builder, runner, search, cost_model: Replace those parts; see `burnish.tuning`.
+        callbacks: Each is called after every round with the scheduler, the task's id and the round's trials.
+        options: Those of `compile`.
+    """
+    start = time.monotonic()
+    from burnish.tuning.model import Tuner, tune_model
+
+    tuner = Tuner(time_limit, trials, scheduler, build_func, builder, runner, search, cost_model, callbacks)
+    return tune_model(model, Options.of(**options), tuner, start)

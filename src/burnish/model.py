@@ -4,7 +4,7 @@ import os
 import tempfile
 import threading
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from numpy.typing import NDArray
 
@@ -16,6 +16,10 @@ from burnish.runtime.library import LibraryFile
 from burnish.runtime.manifest import Manifest
 from burnish.runtime.session import Session
 from burnish.runtime.signature import TensorInfo
+
+if TYPE_CHECKING:
+    from burnish.linking.build_functions import BuildFunctionLike
+    from burnish.linking.bundle import Code
 
 SOURCE_FORMATS = ("loops", "llvm", "asm")
 
@@ -35,6 +39,7 @@ class _Store:
 
     def __init__(self, contents: Contents) -> None:
         self.contents = contents
+        self.code: Code | None = getattr(contents, "code", None)  # if fresh from the compiler
         self._native: NativeLibrary | None = None
         self._locks: dict[int, threading.Lock] = {}  # by process: a forked child may inherit one that is held
 
@@ -110,19 +115,30 @@ class CompiledModel:
         arrays = contents.read_constants()
         return {entry.name: array for entry, array in zip(contents.manifest.constants, arrays, strict=True)}
 
-    def export_library(self, path: str | os.PathLike[str], build_func: str = "default") -> None:
+    def export_library(self, path: str | os.PathLike[str], build_func: "BuildFunctionLike" = "default") -> None:
         """Write the library, and beside it a C header with the suffix .h. On failure both stay as they were."""
-        if build_func != "default":
-            raise OptionError(f"there is no build function {build_func!r}", fix=suggest(str(build_func), ["default"]))
         library, contents = _path(path), self._store.contents
-        if not library.name or library.suffix in (".h", ".onnx"):
-            raise OptionError(f"a library cannot be named {str(path)!r}", fix="give it a name such as model.so")
-        header = library.with_suffix(".h")
-        if not may_replace_header(header):
-            raise BuildError("burnish did not write it", where=f"will not replace {header}", fix="choose another name")
-        with replacing(library) as library_draft, replacing(header) as header_draft:
-            contents.write_library(library_draft)
+        check_export(library, build_func)
+        if (code := self._store.code) is None and build_func != "default":
+            raise OptionError("a loaded library is linked already", fix="compile the model, and export that")
+        with replacing(library) as library_draft, replacing(library.with_suffix(".h")) as header_draft:
+            if code is None or build_func == "default":
+                contents.write_library(library_draft)
+            else:
+                code.link(contents.read_constants(), library_draft, build_func)
             header_draft.write_text(header_text(contents.manifest))
+
+
+def check_export(library: Path, build_func: "BuildFunctionLike") -> None:
+    """What can be refused before the compiler, or the tuner, has spent its time."""
+    if build_func != "default":
+        from burnish.linking.build_functions import check_build_function
+
+        check_build_function(build_func)
+    if not library.name or library.suffix in (".h", ".onnx"):
+        raise OptionError(f"a library cannot be named {str(library)!r}", fix="give it a name such as model.so")
+    if not may_replace_header(header := library.with_suffix(".h")):
+        raise BuildError("burnish did not write it", where=f"will not replace {header}", fix="choose another name")
 
 
 def _path(path: object) -> Path:

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field, fields
+from typing import Any, Self, TypeAlias
 
 from numpy.typing import NDArray
+
+from burnish.errors import OptionError, suggest
 
 Location: TypeAlias = str | os.PathLike[str]
 Dims: TypeAlias = Mapping[str, int | tuple[int, int]]
@@ -24,6 +26,16 @@ class Options:
     custom_ops: Mapping[str, Any] = field(default_factory=dict)
     exact: bool = False
     db: Location | None = None
-    records: Location | Sequence[Location] = ()
+    records: Sequence[Location] = ()
     hub: Location | None = None
     values: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # inputs that become constants, and leave the list
+
+    @classmethod
+    def of(cls, **given: Any) -> Self:
+        """From a user's keywords, in which None stands for the default."""
+        known = [each.name for each in fields(cls) if each.name != "values"]
+        for name in given.keys() - known:
+            raise OptionError(f"there is no option {name!r}", fix=suggest(name, known))
+        if isinstance(given.get("records"), str | os.PathLike):
+            given["records"] = [given["records"]]
+        return cls(**{name: value for name, value in given.items() if value is not None})

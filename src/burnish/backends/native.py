@@ -14,7 +14,7 @@ from burnish.ir.printer import format_function
 from burnish.ir.program import Call, Kernel, Program, Recipe
 from burnish.ir.scalars import Array
 from burnish.ir.verify import verify_function
-from burnish.linking.bundle import Bundle
+from burnish.linking.bundle import Bundle, Code
 from burnish.linking.constants import ConstantTable
 from burnish.linking.tables import Place, Step, nest_steps, program_source
 from burnish.runtime.manifest import KernelInfo, Manifest
@@ -46,7 +46,7 @@ def build(program: Program, target: Target, scheduler: Scheduler, name: str, thr
     sources: dict[str, dict[str, str]] = {"loops": {}, "llvm": {}}
     for number, kernel in enumerate(program.kernels):
         plan = scheduler(kernel, target)
-        kernels[kernel] = each = _Scheduled(f"kernel_{number}_{kernel.family}", plan, lower(kernel, plan))
+        kernels[kernel] = each = _Scheduled(kernel.name(number), plan, lower(kernel, plan))
         for function in each.lowered.functions:
             verify_function(function)
         emitted = [part for pair in each.functions.items() for part in emit_kernel(*pair, symbols, target)]
@@ -72,7 +72,7 @@ def build(program: Program, target: Target, scheduler: Scheduler, name: str, thr
         kernels=_kernel_infos(program, kernels),
         constants=places.table.entries,
     )
-    return Bundle(manifest, code, program_source(program, steps, manifest), places.table, sources, steps)
+    return Bundle(Code(manifest, code, program_source(program, steps, manifest), sources), places.table.arrays, steps)
 
 
 def _port_info(port: Port) -> TensorInfo:

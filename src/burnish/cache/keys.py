@@ -19,6 +19,7 @@ from burnish import version
 from burnish.errors import ModelError
 from burnish.frontend.external import open_data_file
 from burnish.options import Options
+from burnish.records.sources import Sources
 
 # The lines of /proc/cpuinfo that tell one kind of CPU from another, on x86-64 and then on AArch64.
 _CPU_FIELDS = {"vendor_id", "cpu family", "model", "model name", "flags", "CPU implementer", "CPU part", "Features"}
@@ -42,7 +43,6 @@ class ModelKeys:
             raise ModelError(f"its external data {location!r} has changed", where="the model", fix="make a new session")
 
     def key(self, options: Options, overridden: Collection[str]) -> str:
-        """Whatever comes to steer the compiler from outside `options`, such as tuning records, is another part here."""
         parts = {
             "model": self._content_digest,
             "data": {location: self._data_digest(location) for location in self._data_files},
@@ -51,6 +51,7 @@ class ModelKeys:
             "cores": options.threads or len(os.sched_getaffinity(0)),
             "machine": describe_machine(),
             "compiler": describe_compiler(),
+            "records": Sources(options.db, options.records, options.hub).fingerprint(),
             "linker": os.environ.get("CC", ""),
         }
         return _digest(parts)

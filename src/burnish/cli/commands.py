@@ -3,34 +3,36 @@
 import sys
 import tempfile
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from burnish.cli import reports
+from burnish.cli import records, reports, tuning
 from burnish.cli.arguments import (
-    Dim,
-    Exact,
+    BuildFunc,
     Inputs,
     Json,
-    Name,
-    Shape,
+    Model,
     Source,
-    Target,
-    Threads,
     compiled,
+    feeds_for,
     is_library,
     opened,
-    options_from,
+    refuse_overwriting,
+    seconds_of,
+    with_options,
 )
 from burnish.cli.arrays import read_inputs, write_outputs
-from burnish.comparison.accuracy import made_up_inputs, relative_error
-from burnish.comparison.engines import Feeds, check_peer, open_engine
+from burnish.comparison.accuracy import relative_error
+from burnish.comparison.engines import check_peer, open_engine
 from burnish.comparison.race import Entrant, race
 from burnish.errors import BurnishError
-from burnish.model import CompiledModel, load, manifest_of
+from burnish.model import check_export, load, manifest_of
+from burnish.options import Options
+from burnish.records.database import database_path, is_database
+from burnish.records.lines import write_records
 from burnish.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -49,35 +51,30 @@ def burnish(
     """Compile an ONNX model into one fast native library that needs only libc."""
 
 
-def _refuse_overwriting(output: Path, *sources: Path) -> None:
-    for source in sources:
-        if output.exists() and source.exists() and output.samefile(source):
-            raise typer.BadParameter(f"writing there would destroy {source}", param_hint="--output")
-
-
-def _feeds(model: CompiledModel, inputs: list[Path] | None, batch: int, *lengths: int) -> Feeds:
-    if inputs:
-        return read_inputs(inputs, [info.name for info in model.inputs])
-    return made_up_inputs(model, batch, lengths)
-
-
 @app.command("compile")
+@with_options
 def compile_command(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX model.")],
+    model: Model,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.so", help="The library to write.")],
-    dim: Dim = None,
-    shape: Shape = None,
-    target: Target = "native",
-    threads: Threads = None,
-    name: Name = "model",
-    exact: Exact = False,
+    options: Options,
+    tune: Annotated[str | None, typer.Option(metavar="DURATION", help="Tune first, for as long as 90s or 5m.")] = None,
+    build_func: BuildFunc = "default",
 ) -> None:
     """Compile a model into a library, and write its C header beside it."""
     start = time.perf_counter()
-    _refuse_overwriting(output, model)
-    result = compiled(model, options_from(dim, shape, target, threads, name, exact))
-    result.export_library(output)
+    refuse_overwriting(output, model)
+    check_export(output, build_func)
+    with tempfile.TemporaryDirectory(prefix="burnish-") as folder:
+        if seconds := seconds_of(tune, "--tune"):
+            report = tuning.run_tuner(model, options, seconds, build_func)
+            print(tuning.summary(report), file=sys.stderr)
+            if database_path(options.db) is None:
+                write_records(found := Path(folder, "tuned.jsonl"), report.choices)
+                options = replace(options, records=(found, *options.records))
+        result = compiled(model, options)
+    result.export_library(output, build_func)
     manifest = manifest_of(result)
+    print(reports.schedule_sources(manifest), file=sys.stderr)
     summary = f"{len(manifest.kernels)} kernels for {manifest.target}, {output.stat().st_size / 1e6:.1f} MB"
     print(
         f"wrote {output} and {output.with_suffix('.h')}: {summary}, {time.perf_counter() - start:.1f} s",
@@ -85,25 +82,24 @@ def compile_command(
     )
 
 
+app.command()(tuning.tune)
+
+
 @app.command()
+@with_options
 def run(
     source: Source,
+    options: Options,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.npz", help="Where to write the outputs.")],
     inputs: Inputs = None,
-    dim: Dim = None,
-    shape: Shape = None,
-    target: Target = "native",
-    threads: Threads = None,
-    name: Name = "model",
-    exact: Exact = False,
 ) -> None:
     """Run a model or a library once. The outputs are written in the graph's order."""
-    _refuse_overwriting(output, source, *(inputs or ()))
-    model = opened(source, options_from(dim, shape, target, threads, name, exact))
+    refuse_overwriting(output, source, *(inputs or ()))
+    model = opened(source, options)
     if model.inputs and not inputs:
         raise typer.BadParameter(f"the model needs {[info.name for info in model.inputs]}", param_hint="--inputs")
     feeds = read_inputs(inputs, [info.name for info in model.inputs]) if inputs else {}
-    write_outputs(output, [info.name for info in model.outputs], model.session(threads).run(None, feeds))
+    write_outputs(output, [info.name for info in model.outputs], model.session(options.threads).run(None, feeds))
 
 
 @app.command()
@@ -116,7 +112,7 @@ def verify(
 ) -> None:
     """Check a library against onnxruntime. The error is max |difference| over max |expected value|."""
     model = load(library)
-    feeds = _feeds(model, inputs, 2, 37, 64, 224, 1)
+    feeds = feeds_for(model, inputs, 2, 37, 64, 224, 1)
     session = model.session()
     got = session.run(None, feeds)
     _, want = open_engine("onnxruntime", against, feeds, session.threads, {})
@@ -133,18 +129,14 @@ def verify(
 
 
 @app.command()
+@with_options
 def bench(
     source: Source,
+    options: Options,
     inputs: Inputs = None,
     vs: Annotated[str, typer.Option(metavar="onnxruntime,openvino", help="The peers to race.")] = "",
     against: Annotated[Path | None, typer.Option(metavar="MODEL", help="With a library: the peers' model.")] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Turns of half a second for each engine.")] = 5,
-    dim: Dim = None,
-    shape: Shape = None,
-    target: Target = "native",
-    threads: Threads = None,
-    name: Name = "model",
-    exact: Exact = False,
     as_json: Json = False,
 ) -> None:
     """Time a model or a library, alone or against its peers."""
@@ -153,10 +145,9 @@ def bench(
         check_peer(peer)
     if peers and is_library(source) and against is None:
         raise typer.BadParameter("the peers cannot run a library: name its model with --against", param_hint="--vs")
-    options = options_from(dim, shape, target, threads, name, exact)
     model = opened(source, options)
-    feeds = _feeds(model, inputs, 1, 128, 224, 1)
-    with model.session(threads) as session:
+    feeds = feeds_for(model, inputs, 1, 128, 224, 1)
+    with model.session(options.threads) as session:
         session.run(None, feeds)
         threads = session.threads
     fixed = {key: size[0] for key, size in options.dims.items() if isinstance(size, tuple) and size[0] == size[1]}
@@ -178,24 +169,25 @@ def bench(
         reports.print_timings(timings)
 
 
+app.command()(tuning.profile)
+
+
 @app.command()
+@with_options
 def inspect(
-    source: Source,
+    source: Annotated[Path, typer.Argument(metavar="MODEL|LIB|DB", help="A model, a library or a tuning database.")],
+    options: Options,
     after: Annotated[
         list[str] | None, typer.Option(metavar="PASS", help="Print a model's IR after this pass, or after 'all'.")
     ] = None,
     code: Annotated[str | None, typer.Option(metavar="loops|llvm|asm", help="Print the kernels' code.")] = None,
     kernel: Annotated[str | None, typer.Option(metavar="NAME", help="Print the code of this kernel only.")] = None,
-    dim: Dim = None,
-    shape: Shape = None,
-    target: Target = "native",
-    threads: Threads = None,
-    name: Name = "model",
-    exact: Exact = False,
     as_json: Json = False,
 ) -> None:
-    """Show the inputs, outputs and kernels of a model or a library, or print its IR or code."""
-    options = options_from(dim, shape, target, threads, name, exact)
+    """Show the ports and kernels of a model or a library, or its IR or code; or count a database's records."""
+    if source.suffix in (".db", ".sqlite", ".sqlite3") or is_database(source):
+        records.print_database(source, as_json)
+        return
     texts = {}
     if after:
         if is_library(source):
@@ -213,3 +205,7 @@ def inspect(
         reports.print_json(reports.library_report(manifest_of(opened(source, options))))
     else:
         reports.print_library(manifest_of(opened(source, options)))
+
+
+app.add_typer(records.db_app, name="db")
+app.add_typer(records.hub_app, name="hub")

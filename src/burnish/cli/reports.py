@@ -2,9 +2,11 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.table import Table
@@ -12,13 +14,16 @@ from rich.text import Text
 
 from burnish.runtime.manifest import FORMAT_VERSION, Manifest
 
+if TYPE_CHECKING:
+    from burnish.profiling.profile import Profile
+
 
 def print_json(report: object) -> None:
     print(json.dumps(report, indent=2, default=str, allow_nan=False))
 
 
-def finite_or_none(number: float) -> float | None:
-    return number if math.isfinite(number) else None
+def finite_or_none(number: float | None) -> float | None:
+    return number if number is not None and math.isfinite(number) else None
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -50,9 +55,55 @@ def print_library(manifest: Manifest) -> None:
         print_table(["dimension", "from", "to"], ([name, *bounds] for name, bounds in manifest.dims.items()))
     print()
     print_table(
-        ["kernel", "calls", "nodes of its first call"],
-        ([kernel.name, kernel.calls, _shortened(kernel.nodes)] for kernel in manifest.kernels),
+        ["kernel", "calls", "schedule from", "nodes of its first call"],
+        ([kernel.name, kernel.calls, kernel.source, _shortened(kernel.nodes)] for kernel in manifest.kernels),
     )
+
+
+def schedule_sources(manifest: Manifest) -> str:
+    counts = Counter(kernel.source for kernel in manifest.kernels)
+    adapted = sum(count for source, count in counts.items() if source.startswith("adapted"))
+    parts = [
+        f"{counts['database']} from the database",
+        *[f"{counts['records']} from record files"] * bool(counts["records"]),
+        f"{counts['hub']} from the hub",
+        *[f"{adapted} adapted from similar work"] * bool(adapted),
+        f"{counts['default']} from the defaults",
+    ]
+    return f"kernels: {', '.join(parts)}"
+
+
+def print_profile(profile: "Profile") -> None:
+    roof = profile.roofline
+    print(f"{profile.ms:.3f} ms on {profile.cpu} with {profile.threads} threads; inputs: {dict(profile.inputs)}")
+    rates = (
+        f"{roof.weight_bytes_per_s / 1e9:.0f} GB/s for weights, {roof.cache_bytes_per_s / 1e9:.0f} GB/s from the cache"
+    )
+    print(f"roofline: {roof.flop_per_s / 1e9:.0f} GFLOP/s, {rates}\n")
+    print_table(
+        ["kernel", "calls", "ms", "share", "GFLOP/s", "of roofline", "schedule", "nodes"],
+        (
+            [
+                *(
+                    k.name,
+                    k.calls,
+                    f"{k.ms:.3f}",
+                    f"{k.share:.1%}",
+                    f"{k.gflops:.1f}",
+                    f"{k.of_roofline:.0%} ({k.limit})",
+                ),
+                f"{k.source}: {_spelt(k.schedule)}",
+                _shortened(k.nodes),
+            ]
+            for k in profile.kernels
+        ),
+    )
+
+
+def _spelt(schedule: Mapping[str, int]) -> str:
+    """Stage by stage."""
+    stages = groupby(schedule, key=lambda name: name.rpartition(".")[0])
+    return "; ".join(" ".join(f"{name.split('.')[-1]}={schedule[name]}" for name in names) for _, names in stages)
 
 
 def _shortened(nodes: Sequence[str]) -> str:

@@ -42,6 +42,14 @@ def emit_kernel(name: str, function: Function, symbols: tuple[Symbol, ...], targ
     return [_emit_function(name, function, symbols, target), *inner]
 
 
+def emit_exports(name: str, functions: Sequence[str]) -> Definition:
+    """An exported array of pointers to functions."""
+    pointers = ", ".join(f"ptr @{function}" for function in functions)
+    return Definition(
+        name, f"@{name} = constant [{len(functions)} x ptr] [{pointers}]", tuple(map(_declaration, functions))
+    )
+
+
 def _inner_name(name: str, run: Run) -> str:
     return f"{name}_{run.function.parameters[0].name}"
 

@@ -1,7 +1,7 @@
 """How far a library's results are from onnxruntime's, and made-up inputs to measure that on."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,24 +24,25 @@ def relative_error(got: NDArray[Any], want: NDArray[Any]) -> float:
     return float(np.abs(got[finite] - want[finite]).max(initial=0) / (np.abs(want[finite]).max(initial=0) or 1))
 
 
-def made_up_inputs(model: CompiledModel, batch: int, lengths: Sequence[int]) -> dict[str, NDArray[Any]]:
-    """Seeded inputs: normal floats, and integers of 0 and 1, which suit indices and masks.
+def random_inputs(model: CompiledModel, sizes: Mapping[str, int]) -> dict[str, NDArray[Any]]:
+    """Seeded inputs: normal floats, and integers of 0 and 1, which suit indices and masks."""
+    random, feeds = np.random.default_rng(0), {}
+    for info in model.inputs:
+        shape = [sizes[extent] if isinstance(extent, str) else extent for extent in info.shape]
+        values = random.random(shape) < 0.75 if info.dtype.kind in "iub" else random.standard_normal(shape)
+        feeds[info.name] = np.asarray(values, info.dtype)
+    return feeds
 
-    A free dimension that leads an input is `batch`. The others take the first of `lengths` that the model accepts.
-    """
+
+def made_up_inputs(model: CompiledModel, batch: int, lengths: Sequence[int]) -> dict[str, NDArray[Any]]:
+    """A free dimension that leads an input is `batch`. The others take the first of `lengths` that suits."""
     bounds = manifest_of(model).dims
     leading = {info.shape[0] for info in model.inputs if info.shape}
-    random = np.random.default_rng(0)
     with model.session() as session:
         for length in lengths:
             sizes = {name: min(max(batch if name in leading else length, lo), hi) for name, (lo, hi) in bounds.items()}
-            feeds = {}
-            for info in model.inputs:
-                shape = [sizes[extent] if isinstance(extent, str) else extent for extent in info.shape]
-                values = random.random(shape) < 0.75 if info.dtype.kind in "iub" else random.standard_normal(shape)
-                feeds[info.name] = np.asarray(values, info.dtype)
             try:
-                session.run(None, feeds)
+                session.run(None, feeds := random_inputs(model, sizes))
                 return feeds
             except (InputError, RunError) as error:
                 refusal = error

@@ -18,6 +18,9 @@ class Kernel:
     parameters: tuple[Tensor, ...]  # the output, then the inputs
     exact: bool = True  # false for a convolution that may be computed by Winograd's method
 
+    def name(self, number: int) -> str:
+        return f"kernel_{number}_{self.family}"
+
     @property
     def family(self) -> str:
         """Those of its stages, but for maps that only serve them."""
@@ -30,6 +33,7 @@ class Recipe(Protocol):
     @property
     def tensor(self) -> Tensor: ...
     def apply(self, weights: Array) -> Array: ...
+    def __hash__(self) -> int: ...
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """Everything that goes into a library, and the link that makes one of it."""
 
 import json
+import shutil
 import tempfile
 import zlib
 from collections.abc import Sequence
@@ -9,9 +10,11 @@ from pathlib import Path
 
 from burnish.errors import BuildError
 from burnish.ir.scalars import Array
-from burnish.linking.constants import ConstantTable
+from burnish.linking.build_functions import Archive, BuildFunctionLike, SharedLibrary, find_build_function
+from burnish.linking.constants import write_constants
 from burnish.linking.tables import Step
 from burnish.linking.toolchain import C_FLAGS, find_toolchain
+from burnish.runtime.header import header_text
 from burnish.runtime.manifest import CONSTANTS_ALIGNMENT, CONSTANTS_SECTION, MANIFEST_SECTION, SOURCES_SECTION, Manifest
 
 _DATA = f"""\
@@ -33,43 +36,69 @@ brt_constants:
 
 
 @dataclass(frozen=True, slots=True)
-class Bundle:
+class Code:
+    """All of a library but its weights."""
+
     manifest: Manifest
     kernels_object: bytes
     program_source: str
-    constants: ConstantTable
     sources: dict[str, dict[str, str]]  # by format, then by function
+
+    def link(self, arrays: Sequence[Array], path: Path, build_func: BuildFunctionLike) -> None:
+        function = find_build_function(build_func, self.manifest.architecture)
+        is_shared = isinstance(function, SharedLibrary)
+        toolchain = (
+            function.toolchain if isinstance(function, SharedLibrary) else find_toolchain(self.manifest.architecture)
+        )
+        with tempfile.TemporaryDirectory(prefix="burnish-") as name:
+            self._write_sources(arrays, folder := Path(name))
+            flags = (*C_FLAGS, "-O0", "-pipe", "program.c", "data.s")  # tables, and a little code that runs once a run
+            runtime = toolchain.runtime_object(folder)
+            if is_shared:
+                linking = ("-shared", "-o", path.absolute(), "-Wl,-z,defs", "-Wl,--no-gc-sections", "-lm", "-pthread")
+                toolchain.run(*flags, "kernels.o", runtime, *linking, folder=folder)
+                return
+            toolchain.run("-c", *flags, folder=folder)
+            shutil.copyfile(runtime, folder / "runtime.o")
+            files = ["program.o", "data.o", "kernels.o", "runtime.o"]
+            if isinstance(function, Archive):
+                files.append(f"{self.manifest.name}.h")
+                (folder / files[-1]).write_text(header_text(self.manifest))
+            function(str(path.absolute()), [str(folder / file) for file in files])
+            if not path.is_file() or not path.stat().st_size:
+                raise BuildError("the build function did not write its output")
+
+    def _write_sources(self, arrays: Sequence[Array], folder: Path) -> None:
+        files = {
+            "kernels.o": self.kernels_object,
+            "program.c": self.program_source.encode(),
+            "data.s": _DATA.encode(),
+            "manifest.json": self.manifest.encode(),
+            "sources.json.z": zlib.compress(json.dumps(self.sources).encode(), 1),
+        }
+        try:
+            for file, content in files.items():
+                (folder / file).write_bytes(content)
+            write_constants(self.manifest.constants, arrays, folder / "constants.bin")
+        except OSError as error:
+            raise BuildError(str(error.strerror), where=f"cannot write in {folder}", fix="set $TMPDIR") from error
+
+
+@dataclass(frozen=True, slots=True)
+class Bundle:
+    code: Code
+    arrays: Sequence[Array]  # the constant table
     steps: Sequence[Step]
 
+    @property
+    def manifest(self) -> Manifest:
+        return self.code.manifest
+
     def read_constants(self) -> list[Array]:
-        return [array.view() for array in self.constants.arrays]
+        return [array.view() for array in self.arrays]
 
     def read_sources(self) -> dict[str, dict[str, str]]:
-        return self.sources
+        return self.code.sources
 
     def write_library(self, path: Path) -> None:
-        toolchain = find_toolchain(self.manifest.architecture)
-        with tempfile.TemporaryDirectory(prefix="burnish-") as name:
-            folder = Path(name)
-            files = {
-                "kernels.o": self.kernels_object,
-                "program.c": self.program_source.encode(),
-                "data.s": _DATA.encode(),
-                "manifest.json": self.manifest.encode(),
-                "sources.json.z": zlib.compress(json.dumps(self.sources).encode(), 1),
-            }
-            try:
-                for file, content in files.items():
-                    (folder / file).write_bytes(content)
-                self.constants.write(folder / "constants.bin")
-            except OSError as error:
-                raise BuildError(str(error.strerror), where=f"cannot write in {folder}", fix="set $TMPDIR") from error
-            toolchain.run(
-                *C_FLAGS,
-                "-O0",  # tables, and a little code that runs once a run
-                "-shared",
-                "-pipe",
-                *("program.c", "data.s", "kernels.o", toolchain.runtime_object(folder)),
-                *("-o", path.absolute(), "-Wl,-z,defs", "-Wl,--no-gc-sections", "-lm", "-pthread"),
-                folder=folder,
-            )
+        self.code.link(self.arrays, path, "default")

@@ -2,6 +2,7 @@
 
 import zlib
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -36,9 +37,10 @@ class ConstantTable:
         self.arrays.append(array)
         return self.entries[-1].offset
 
-    def write(self, path: Path) -> None:
-        with path.open("wb") as file:
-            for entry, array in zip(self.entries, self.arrays, strict=True):
-                file.write(bytes(entry.offset - file.tell()))
-                file.write(array.reshape(-1).view(np.uint8).data)
-            file.write(b"\0")  # an empty section would be dropped
+
+def write_constants(entries: Sequence[ConstantInfo], arrays: Sequence[Array], path: Path) -> None:
+    with path.open("wb") as file:
+        for entry, array in zip(entries, arrays, strict=True):
+            file.write(bytes(entry.offset - file.tell()))
+            file.write(array.reshape(-1).view(np.uint8).data)
+        file.write(b"\0")  # an empty section would be dropped

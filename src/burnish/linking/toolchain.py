@@ -35,15 +35,15 @@ class Toolchain:
             output = (done.stdout + done.stderr).decode(errors="replace").strip()
             raise BuildError(f"the C compiler failed with status {done.returncode}:\n$ {shlex.join(command)}\n{output}")
 
-    def runtime_object(self, folder: Path) -> Path:
-        """The compiled runtime: from the user's cache, or else built in `folder`."""
+    def runtime_object(self, folder: Path, unit: str = "runtime") -> Path:
+        """A compiled file of runtime/c: from the user's cache, or else built in `folder`."""
         sources = [path.read_bytes() for path in sorted(C_FOLDER.glob("*.[ch]"))]
         identity = (self.command, C_FLAGS[:-1], platform.machine(), platform.libc_ver(), sources)
-        name = f"runtime-{hashlib.sha256(repr(identity).encode()).hexdigest()[:24]}.o"
+        name = f"{unit}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:24]}.o"
         cached = platformdirs.user_cache_path("burnish") / name
         if os.path.isfile(cached):
             return cached
-        self.run(*C_FLAGS, "-c", C_FOLDER / "runtime.c", "-o", name, folder=folder)
+        self.run(*C_FLAGS, "-c", C_FOLDER / f"{unit}.c", "-o", name, folder=folder)
         with suppress(OSError, BuildError):  # a read-only home costs only time
             cached.parent.mkdir(parents=True, exist_ok=True)
             with replacing(cached) as draft:

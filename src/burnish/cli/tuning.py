@@ -1,0 +1,109 @@
+"""The commands that tune and profile. They import the compiler only when they run."""
+
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from burnish.cli import reports
+from burnish.cli.arguments import (
+    BuildFunc,
+    Inputs,
+    Json,
+    Model,
+    feeds_for,
+    refuse_overwriting,
+    seconds_of,
+    with_options,
+)
+from burnish.files import replacing
+from burnish.options import Options
+
+if TYPE_CHECKING:
+    from burnish.tuning import TuningReport
+
+
+def run_tuner(
+    model: Path,
+    options: Options,
+    seconds: float | None,
+    build_func: str,
+    trials: int | None = None,
+    scheduler: str = "gradient",
+) -> "TuningReport":
+    start = time.monotonic() - _process_age_s()
+    from burnish.cli.progress import TuningProgress
+    from burnish.tuning.model import DEFAULT_SECONDS, Tuner, tune_model
+
+    seconds = DEFAULT_SECONDS if seconds is None and trials is None else seconds
+    with TuningProgress(start, seconds, trials) as progress:
+        return tune_model(model, options, Tuner(seconds, trials, scheduler, build_func, callbacks=[progress]), start)
+
+
+def _process_age_s() -> float:
+    """Near enough: so far it has only imported."""
+    return min(time.process_time(), 1.0)
+
+
+def summary(report: "TuningReport") -> str:
+    text = f"{'interrupted after ' * report.interrupted}{report.trials} trials in {report.seconds:.0f} s"
+    improved = sum(task.best != task.space.default for task in report.tasks)
+    text += f"; {improved} of {len(report.tasks)} kernels beat their defaults"
+    return text + (f"; the whole model is {report.speedup:.3f} times as fast as untuned" if report.speedup else "")
+
+
+@with_options
+def tune(
+    model: Model,
+    options: Options,
+    duration: Annotated[
+        str | None, typer.Option("--time", metavar="DURATION", help="As in 90s, 5m or 1h.", show_default="5m")
+    ] = None,
+    trials: Annotated[int | None, typer.Option(min=1, help="The most candidates to measure.")] = None,
+    scheduler: Annotated[
+        str, typer.Option(metavar="gradient|round-robin", help="Who gets the next round.")
+    ] = "gradient",
+    build_func: BuildFunc = "default",
+    as_json: Json = False,
+) -> None:
+    """Search for faster schedules, and store them where `compile` finds them. Ctrl-C keeps the best so far."""
+    report = run_tuner(model, options, seconds_of(duration, "--time"), build_func, trials, scheduler)
+    if as_json:
+        fields = ("name", "weight", "flop", "seconds", "speedup", "build_errors", "run_errors", "ended", "best")
+        tasks = [{name: getattr(task, name) for name in fields} | {"trials": len(task.trials)} for task in report.tasks]
+        totals = {name: getattr(report, name) for name in ("trials", "seconds", "interrupted", "speedup")}
+        reports.print_json({**totals, "error": reports.finite_or_none(report.error), "tasks": tasks})
+    else:
+        from burnish.tuning.statistics import print_statistics
+
+        print_statistics(report.tasks, sys.stdout)
+        print(summary(report))
+
+
+@with_options
+def profile(
+    model: Model,
+    options: Options,
+    inputs: Inputs = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with plots.")] = None,
+    duration: Annotated[str, typer.Option("--time", metavar="DURATION", help="How long to run the model.")] = "2s",
+    as_json: Json = False,
+) -> None:
+    """Time each kernel within the model, and show how near it comes to the machine's roofline."""
+    from burnish.profiling.page import render_page
+    from burnish.profiling.profile import profile_model
+
+    if html:
+        refuse_overwriting(html, model, *(inputs or ()), flag="--html")
+    seconds = seconds_of(duration, "--time") or 0
+    result = profile_model(model, options, lambda compiled: feeds_for(compiled, inputs, 1, 128, 224, 1), seconds)
+    if as_json:
+        reports.print_json(asdict(result))
+    else:
+        reports.print_profile(result)
+    if html:
+        with replacing(html) as draft:
+            draft.write_text(render_page(model.name, result), encoding="utf-8")

@@ -1,0 +1,89 @@
+"""Build functions, which make one file of some object files."""
+
+import importlib
+import os
+import platform
+import tarfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Protocol, TypeAlias, cast
+
+from burnish.errors import BuildError, OptionError, suggest
+from burnish.linking.toolchain import Toolchain, find_toolchain
+
+_NDK_VARIABLES = ("ANDROID_NDK_HOME", "ANDROID_NDK_ROOT", "ANDROID_NDK")
+_ANDROID_API = "21"  # the first with 64-bit ABIs
+
+
+class BuildFunction(Protocol):
+    @property
+    def output_format(self) -> str:
+        """The suffix of the file that it writes, such as "so" or "tar"."""
+
+    def __call__(self, output: str, objects: list[str], /) -> object: ...
+
+
+BuildFunctionLike: TypeAlias = BuildFunction | str
+
+
+@dataclass(frozen=True, slots=True)
+class SharedLibrary:
+    toolchain: Toolchain
+    output_format: ClassVar = "so"
+
+    def __call__(self, output: str, objects: list[str], /) -> None:
+        self.toolchain.run("-shared", *objects, "-o", output, "-lm", folder=Path(output).parent)
+
+
+class Archive:
+    output_format = "tar"
+
+    def __call__(self, output: str, objects: list[str], /) -> None:
+        with tarfile.open(output, "w") as archive:
+            for path in objects:
+                archive.add(path, os.path.basename(path))
+
+
+def _ndk_toolchain(architecture: str) -> Toolchain:
+    fix = f"set ${_NDK_VARIABLES[0]} to the folder of an Android NDK"
+    if not (root := next(filter(None, map(os.environ.get, _NDK_VARIABLES)), None)):
+        raise BuildError("the build function 'ndk' needs the Android NDK", fix=fix)
+    clang = Path(root, "toolchains/llvm/prebuilt", f"linux-{platform.machine()}", "bin/clang").absolute()
+    if not clang.exists():
+        raise BuildError(f"there is no {clang}", fix=fix)
+    triple = f"{architecture}-linux-android{os.environ.get('ANDROID_API', _ANDROID_API)}"
+    return Toolchain((str(clang), f"--target={triple}", "-Wl,-z,max-page-size=16384"))
+
+
+_NAMED: dict[str, Callable[[str], BuildFunction]] = {
+    "default": lambda architecture: SharedLibrary(find_toolchain(architecture)),
+    "tar": lambda _: Archive(),
+    "ndk": lambda architecture: SharedLibrary(_ndk_toolchain(architecture)),
+}
+
+
+def check_build_function(wanted: BuildFunctionLike) -> BuildFunctionLike:
+    """A built-in one's name, or a function. "package.module:function" is imported."""
+    function: object = wanted
+    if isinstance(wanted, str):
+        if wanted in _NAMED:
+            return wanted
+        module, _, name = wanted.partition(":")
+        if not name:
+            raise OptionError(f"there is no build function {wanted!r}", fix=suggest(wanted, _NAMED))
+        try:
+            function = getattr(importlib.import_module(module), name)
+        except (ImportError, AttributeError, ValueError, TypeError) as error:
+            raise OptionError(str(error), where=f"cannot import the build function {wanted!r}") from error
+    suffix = getattr(function, "output_format", None)
+    if not callable(function) or not isinstance(suffix, str) or not suffix.replace(".", "").isalnum():
+        raise OptionError(
+            f"{wanted!r} is no build function", fix='give a callable with an `output_format`, such as "so" or "tar"'
+        )
+    return cast(BuildFunction, function)
+
+
+def find_build_function(wanted: BuildFunctionLike, architecture: str) -> BuildFunction:
+    checked = check_build_function(wanted)
+    return _NAMED[checked](architecture) if isinstance(checked, str) else checked

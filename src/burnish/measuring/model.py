@@ -1,0 +1,32 @@
+"""Runs a whole compiled model with a clock on every kernel."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+
+from burnish.ir.scalars import Array
+from burnish.linking.bundle import Bundle
+from burnish.model import CompiledModel
+
+
+class TimedModel:
+    def __init__(self, bundle: Bundle, threads: int) -> None:
+        self._kernels = [step.kernel for step in bundle.steps]
+        self.model = CompiledModel(bundle)
+        self.session = self.model.session(threads)
+
+    def run(self, feeds: Mapping[str, Array]) -> dict[str, float]:
+        """The seconds that each kernel took, over all its calls."""
+        nanoseconds, handle = np.zeros(len(self._kernels), np.int64), self.session._handle
+        assert handle is not None
+        handle.library.functions["private_profile"](handle.pointer, nanoseconds.ctypes.data)
+        try:
+            self.session.run(None, feeds)
+        finally:
+            handle.library.functions["private_profile"](handle.pointer, None)
+        seconds: dict[str, float] = defaultdict(float)
+        for kernel, time in zip(self._kernels, nanoseconds.tolist(), strict=True):
+            if kernel:
+                seconds[kernel] += time / 1e9
+        return seconds

@@ -1,0 +1,89 @@
+"""What this machine can do at best, measured with the code generator's own instructions."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from burnish.ir.expr import Tensor, combined, const, op
+from burnish.ir.loops import Function
+from burnish.ir.scalars import FLOAT32
+from burnish.linking.build_functions import find_build_function
+from burnish.measuring.artifact import build_artifact
+from burnish.measuring.harness import LONGEST_CYCLE_BYTES, Bound, Harness, Loaded, Role, allocate
+from burnish.measuring.workload import Cost, bytes_at
+from burnish.schedule.code import Code, lane_of
+from burnish.schedule.plans import Lowered
+from burnish.target import Target
+
+SUMS = 12  # independent, to fill the pipelines
+STREAMS = 4  # one core fetches faster from several places than from one
+TASKS_PER_THREAD = 8
+STEPS = 4096
+RUNS = 40
+
+
+@dataclass(frozen=True, slots=True)
+class Roofline:
+    """Each of all the threads together."""
+
+    flop_per_s: float
+    weight_bytes_per_s: float  # from wherever a model of this size keeps them
+    cache_bytes_per_s: float
+
+    def least_seconds(self, cost: Cost) -> float:
+        return max(self.limits(cost).values())
+
+    def limits(self, cost: Cost) -> dict[str, float]:
+        memory = cost.weight_bytes / self.weight_bytes_per_s
+        cache = (cost.weight_bytes + cost.other_bytes) / self.cache_bytes_per_s
+        return {"compute": cost.least_flop / self.flop_per_s, "memory": max(memory, cache)}
+
+
+def measure_roofline(harness: Harness, target: Target) -> Roofline:
+    lanes, tasks = target.lanes(FLOAT32.itemsize), TASKS_PER_THREAD * harness.threads
+    unit = tasks * STREAMS * target.vector_bytes
+
+    def fastest(function: Function, role: Role) -> float:
+        lowered = Lowered((function,), (), {})
+        loaded = Loaded(build_artifact(lowered, (), target, find_build_function("default", target.architecture)))
+        buffers = {tensor: (allocate(bytes_at(tensor, {})), role) for tensor in function.parameters}
+        for data, _ in buffers.values():
+            data.view(np.float32)[:] = 0.5
+        harness.warm()
+        return min(Bound(harness, loaded, {}, buffers, allocate(0)).run(RUNS))
+
+    def bandwidth(size: int, role: Role) -> float:
+        steps = max(size // unit, 1)
+        return steps * unit / fastest(_reading(tasks, steps, lanes), role)
+
+    cache = bandwidth(harness.threads * target.l2_bytes // 2, Role.PLAIN)
+    stretch = min(harness.ring.bytes, LONGEST_CYCLE_BYTES // 32)
+    weights = bandwidth(stretch, Role.WEIGHTS) if stretch > harness.threads * target.l2_bytes else cache
+    return Roofline(2 * tasks * STEPS * SUMS * lanes / fastest(_multiplying(tasks, lanes), Role.PLAIN), weights, cache)
+
+
+def _multiplying(tasks: int, lanes: int) -> Function:
+    code, lane = Code([tasks]), lane_of(lanes)
+    source, result = (
+        Tensor("x", (SUMS * lanes,), FLOAT32, "variable"),
+        Tensor("y", (tasks * lanes,), FLOAT32, "variable"),
+    )
+    factor = code.local(source[lane])
+    sums = [code.local(source[n * lanes + lane]) for n in range(SUMS)]
+    for _ in code.loop(STEPS):
+        for total in sums:
+            code.assign(total, op("fma", total, factor, factor))
+    code.store(result, code.place[0] * lanes + lane, combined("add", sums))
+    return code.function(result)
+
+
+def _reading(tasks: int, steps: int, lanes: int) -> Function:
+    code, lane = Code([tasks]), lane_of(lanes)
+    source = Tensor("x", (tasks * STREAMS * steps * lanes,), FLOAT32, "constant")
+    result = Tensor("y", (tasks * lanes,), FLOAT32, "variable")
+    sums = [code.local(const(0, FLOAT32), lanes) for _ in range(STREAMS)]
+    for step in code.loop(steps):
+        for stream, total in enumerate(sums):
+            code.assign(total, total + source[((code.place[0] * STREAMS + stream) * steps + step) * lanes + lane])
+    code.store(result, code.place[0] * lanes + lane, combined("add", sums))
+    return code.function(result)

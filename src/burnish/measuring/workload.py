@@ -1,0 +1,166 @@
+"""A kernel as its model runs it: at which sizes, how often, and with how cold a cache."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import geometric_mean
+from typing import TypeAlias
+
+from burnish.graph.families import contraction_operands, unconverted
+from burnish.ir.expr import Op, Tensor
+from burnish.ir.graph import Graph, Stage, enclosing
+from burnish.ir.index import MAX_EXTENT, Index, Symbol, extents, product
+from burnish.ir.node import find, substitute
+from burnish.ir.program import Kernel, Program
+from burnish.schedule.families import expanded
+from burnish.target import Target
+
+Sizes: TypeAlias = Mapping[Symbol, int]
+
+SAMPLE_SIZES = (1, 16, 128, 512)  # of a dimension with no upper bound; with one, they are spread alike over its range
+MOST_SAMPLE_FLOP = 4e9  # a larger size is left out, if there is a smaller
+MOST_SAMPLE_BYTES = 256e6
+WINOGRAD_SAVING = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    flop: float  # of the direct sum, with each other operation counted as one
+    least_flop: float  # in float32 multiplications and additions, by the best algorithm
+    weight_bytes: float
+    other_bytes: float
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    kernel: Kernel
+    target: Target
+    symbols: tuple[Symbol, ...]
+    samples: tuple[tuple[int, ...], ...]  # each has a size for every symbol
+    cycle_bytes: int  # of weights that the model reads between two runs of this kernel
+
+    @property
+    def sizes(self) -> list[Sizes]:
+        return [dict(zip(self.symbols, sample, strict=True)) for sample in self.samples]
+
+    @property
+    def cost(self) -> Cost:
+        """Like a time, it is the geometric mean over the samples."""
+        costs = [cost_of(self.kernel, sizes) for sizes in self.sizes]
+        return Cost(*(geometric_mean(max(getattr(cost, name), 1) for cost in costs) for name in Cost.__slots__))
+
+
+def size_at(value: Index, sizes: Sizes) -> int:
+    """A loop's counter, which `sizes` lacks, is at its start."""
+    result = substitute(value, {symbol: sizes.get(symbol, symbol.low) for symbol in find(Symbol, value)})
+    assert isinstance(result, int)
+    return result
+
+
+def bytes_at(tensor: Tensor, sizes: Sizes) -> int:
+    return max(size_at(tensor.size, sizes), 0) * tensor.dtype.itemsize
+
+
+def cost_of(kernel: Kernel, sizes: Sizes) -> Cost:
+    flop = least = 0.0
+    for stage in kernel.stages:
+        sums, others = (max(size_at(count, sizes), 0) for count in _operations(stage))
+        width = unconverted(contraction_operands(stage)[0]).dtype.itemsize / 4 if stage.family == "contraction" else 1
+        flop += sums + others
+        least += sums * width / (1 if kernel.exact else WINOGRAD_SAVING) + others
+    moved: Counter[bool] = Counter()
+    for tensor in kernel.parameters:
+        # Of a table that is gathered from, or a tensor that is sliced, no more is read than there are loads.
+        loads = sum(size_at(stage.points, sizes) for stage in kernel.stages if tensor in (stage.output, *stage.inputs))
+        moved[tensor.role == "constant"] += min(bytes_at(tensor, sizes), max(loads, 0) * tensor.dtype.itemsize)
+    return Cost(flop, least, moved[True], moved[False])
+
+
+def _operations(stage: Stage) -> tuple[Index, Index]:
+    """How many are done within the reductions, and how many after them."""
+    stage = expanded(stage)
+    inner = {node for reduction in stage.reductions for node in reduction.descendants}
+    counts: Counter[bool] = Counter({True: len(stage.reductions)})
+    for node in find(Op, stage.body):
+        if not node.free.isdisjoint(stage.inner_axes if node in inner else stage.axes):
+            counts[node in inner] += 1 + (node.name == "fma")
+    return counts[True] * stage.points, counts[False] * product(extents(stage.axes))
+
+
+def streamed_bytes(program: Program, sizes: Sizes) -> int:
+    """The weights that one run reads."""
+    uses = {call.arguments: call.kernel for call in program.calls}
+    costs = {kernel: cost_of(kernel, sizes).weight_bytes for kernel in program.kernels}
+    return int(sum(costs[kernel] for kernel in uses.values()))
+
+
+def call_counts(program: Program, sizes: Sizes) -> Counter[Kernel]:
+    counts: Counter[Kernel] = Counter()
+    for call in program.calls:
+        counts[call.kernel] += size_at(product(region.count for region in enclosing(call.region)), sizes)
+    return counts
+
+
+def representative_sizes(graph: Graph) -> list[Sizes]:
+    """From small to large. A dimension that leads an input is a batch, and stays small unless no other is free."""
+    leading = {port.tensor.shape[0] for port in graph.inputs if port.tensor.rank > 1}
+    varied = [symbol for symbol in graph.symbols if symbol not in leading] or graph.symbols
+    samples = [{s: _spread(s, size if s in varied else 1) for s in graph.symbols} for size in SAMPLE_SIZES]
+    return [mended for sizes in samples if (mended := _mended(graph, sizes)) is not None]
+
+
+def _spread(symbol: Symbol, size: int) -> int:
+    low = min(max(symbol.low, 1), symbol.high)
+    if symbol.high == MAX_EXTENT or not low:
+        return size + low - 1 if low > SAMPLE_SIZES[1] else max(size, low)
+    return round(low * float(symbol.high / low) ** ((size.bit_length() - 1) / (SAMPLE_SIZES[-1].bit_length() - 1)))
+
+
+def _mended(graph: Graph, sizes: dict[Symbol, int]) -> Sizes | None:
+    """Raises dimensions until the model's checks pass: a mask's length may have to be the sum of two others."""
+    margins = [check.margin for check in graph.checks if check.region is None]
+    for _ in range(1 + 4 * len(sizes)):
+        if (margin := next((margin for margin in margins if size_at(margin, sizes) < 0), None)) is None:
+            return sizes
+        for symbol in find(Symbol, margin):
+            if symbol in sizes and (size := _least_size(margin, symbol, sizes)) is not None:
+                sizes[symbol] = size
+                break
+    return None
+
+
+def _least_size(margin: Index, symbol: Symbol, sizes: Sizes) -> int | None:
+    tried = range(sizes[symbol], min(symbol.high, 1 << 24) + 1)
+    place: int = bisect_left(tried, True, key=lambda size: size_at(margin, {**sizes, symbol: size}) >= 0)
+    return tried.start + place if place < len(tried) else None
+
+
+def workloads(program: Program, target: Target) -> dict[Kernel, tuple[Workload, int]]:
+    """For the kernels that have work to do, each with the number of times that it runs."""
+    if not (all_sizes := representative_sizes(program.graph)):
+        return {}
+    typical = all_sizes[len(all_sizes) // 2]
+    cycle_bytes, looping = streamed_bytes(program, typical), {call.kernel for call in program.calls if call.region}
+    found = {}
+    for kernel, count in call_counts(program, typical).items():
+        symbols = _symbols(kernel)
+        if samples := _affordable(kernel, symbols, all_sizes):
+            found[kernel] = Workload(kernel, target, symbols, samples, 0 if kernel in looping else cycle_bytes), count
+    return found
+
+
+def _symbols(kernel: Kernel) -> tuple[Symbol, ...]:
+    parts = (part for stage in kernel.stages for part in (*stage.parts, *extents(stage.axes + stage.inner_axes)))
+    indices = [*parts, *(tensor.size for tensor in kernel.parameters), *(s.output.size for s in kernel.stages)]
+    return tuple(find(Symbol, *indices))
+
+
+def _affordable(kernel: Kernel, symbols: Sequence[Symbol], all_sizes: Sequence[Sizes]) -> tuple[tuple[int, ...], ...]:
+    samples: dict[tuple[int, ...], None] = {}
+    for sizes in all_sizes:
+        cost = cost_of(kernel, sizes)
+        is_large = cost.flop > MOST_SAMPLE_FLOP or cost.other_bytes > MOST_SAMPLE_BYTES
+        if size_at(kernel.stages[-1].points, sizes) > 0 and not (samples and is_large):
+            samples[tuple(size_at(symbol, sizes) for symbol in symbols)] = None
+    return tuple(samples)

@@ -1,0 +1,59 @@
+"""Builds candidates, in parallel worker processes."""
+
+import os
+import pickle
+from concurrent.futures import Future
+from typing import Self
+
+import cloudpickle
+
+from burnish.errors import BurnishError, OptionError
+from burnish.linking.build_functions import BuildFunctionLike, check_build_function, find_build_function
+from burnish.measuring.artifact import build_artifact
+from burnish.schedule.decisions import following
+from burnish.schedule.plans import lower, make_plan
+from burnish.tuning.jobs import BuildJob, BuildResult
+from burnish.tuning.limits import check_count, check_seconds
+from burnish.tuning.workers import Workers
+
+
+def build_candidate(job: BuildJob, build_func: BuildFunctionLike = "default") -> BuildResult:
+    """Do a build job, in this process."""
+    kernel, target = job.workload.kernel, job.workload.target
+    lowered = lower(kernel, make_plan(kernel, target, following(job.schedule)))
+    try:
+        function = find_build_function(build_func, target.architecture)
+        return BuildResult(build_artifact(lowered, job.workload.symbols, target, function))
+    except BurnishError as error:
+        return BuildResult(failure="build", message=str(error))
+
+
+class LocalBuilder:
+    def __init__(
+        self, workers: int | None = None, timeout: float = 60, build_func: BuildFunctionLike = "default"
+    ) -> None:
+        """`timeout` is in seconds, for each candidate. By default there is a worker for each usable core."""
+        self._build_func = check_build_function(build_func)
+        try:
+            cloudpickle.dumps(self._build_func)
+        except (pickle.PicklingError, TypeError) as error:
+            raise OptionError(str(error), where="the build function cannot be sent to a worker") from error
+        count = check_count("workers", workers) or len(os.sched_getaffinity(0))
+        self._workers = Workers(count, check_seconds("timeout", timeout), __name__)
+
+    def build(self, job: BuildJob) -> Future[BuildResult]:
+        return self._workers.submit(_lost, build_candidate, job, self._build_func)
+
+    def close(self) -> None:
+        """End the workers. They start again if there is more to build."""
+        self._workers.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _lost(timed_out: bool, message: str) -> BuildResult:
+    return BuildResult(failure="build timeout" if timed_out else "build", message=message)

@@ -1,0 +1,69 @@
+"""The task schedulers that come with burnish."""
+
+from burnish.errors import OptionError, suggest
+from burnish.tuning.scheduler import FIRST_TRIAL_SECONDS, TaskScheduler
+from burnish.tuning.tasks import Task
+
+WINDOW = 3  # rounds
+HINDSIGHT = 0.2  # the share of the expectation that comes from those rounds' gains
+NEAR_ROOFLINE = 0.97
+UNMEASURED_HEADROOM = 0.3
+_GUESSED_FLOP_PER_S = 1e11  # only orders the tasks that have no roofline and no timing
+
+
+class RoundRobin(TaskScheduler):
+    """Each task in turn."""
+
+    _last = -1
+
+    def next_task_id(self) -> int | None:
+        for step in range(1, len(self.tasks) + 1):
+            if not self.tasks[task_id := (self._last + step) % len(self.tasks)].ended:
+                self._last = task_id
+                return task_id
+        return None
+
+
+class Gradient(TaskScheduler):
+    """The task whose next round is expected to take most off the model's latency, for each second that it costs."""
+
+    def next_task_id(self) -> int | None:
+        for task_id, task in enumerate(self.tasks):
+            self.touch_task(task_id)
+            if not task.ended and task.seconds and task.least_seconds >= NEAR_ROOFLINE * task.seconds:
+                self.terminate_task(task_id)
+        live = [task_id for task_id, task in enumerate(self.tasks) if not task.ended]
+        rounds = [each for task in self.tasks for each in task.rounds if each.trials]
+        usual_s = (
+            sum(each.seconds for each in rounds) / sum(each.trials for each in rounds)
+            if rounds
+            else FIRST_TRIAL_SECONDS
+        )
+        idle = [task_id for task_id in live if not self.tasks[task_id].candidates]
+        return max(idle or live, key=lambda task_id: _gain_per_second(self.tasks[task_id], usual_s), default=None)
+
+
+def _gain_per_second(task: Task, usual_trial_s: float) -> float:
+    """A round that measured nothing says nothing about the task, and does not count against it."""
+    rounds = [each for each in task.rounds if each.failures < each.trials]
+    if task.seconds:
+        seconds, headroom = task.seconds, 1 - task.least_seconds / task.seconds
+    else:
+        seconds = (task.least_seconds or task.flop / _GUESSED_FLOP_PER_S) / (1 - UNMEASURED_HEADROOM)
+        headroom = UNMEASURED_HEADROOM
+    recent = sum(each.gain for each in rounds[-WINDOW:]) / WINDOW
+    # Gains thin out as trials add up, earlier runs' too, and faster while rounds bring nothing.
+    experience = 1 + sum(trial.failure is None for trial in task.trials) / 16
+    barren = next((age for age, each in enumerate(reversed(rounds)) if each.gain > 0), len(rounds))
+    expected = HINDSIGHT * recent + (1 - HINDSIGHT) * headroom / (experience * (2 + barren))
+    trial_s = sum(each.seconds for each in rounds) / sum(each.trials for each in rounds) if rounds else usual_trial_s
+    return task.weight * seconds * expected / max(trial_s, 1e-9)
+
+
+_POLICIES = {"gradient": Gradient, "round-robin": RoundRobin}
+
+
+def create(kind: str = "gradient") -> TaskScheduler:
+    if not isinstance(kind, str) or kind not in _POLICIES:
+        raise OptionError(f"there is no task scheduler {kind!r}", fix=suggest(str(kind), _POLICIES))
+    return _POLICIES[kind]()

@@ -1,0 +1,181 @@
+"""The task scheduler: shares the trials and the time out among a model's tasks, round by round."""
+
+import math
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from contextlib import ExitStack, suppress
+from typing import TextIO, TypeAlias
+
+from burnish.errors import OptionError
+from burnish.measuring.artifact import Artifact
+from burnish.records.database import Database
+from burnish.records.record import Record
+from burnish.tuning import history
+from burnish.tuning.builder import LocalBuilder
+from burnish.tuning.cost_model import CostModel, XGBoostModel
+from burnish.tuning.jobs import Builder, Runner
+from burnish.tuning.limits import check_count, check_seconds
+from burnish.tuning.rounds import RoundInFlight
+from burnish.tuning.runner import LocalRunner
+from burnish.tuning.search import EvolutionarySearch, Search, untried
+from burnish.tuning.space import Key
+from burnish.tuning.statistics import print_statistics
+from burnish.tuning.tasks import Task
+
+Callback: TypeAlias = Callable[["TaskScheduler", int, Sequence[Record]], object]
+
+FAILED_ROUNDS = 3  # in a row, that end a task
+FIRST_TRIAL_SECONDS = 0.3  # a guess, until a task has had a round
+
+
+class TaskScheduler:
+    """A subclass supplies `next_task_id`."""
+
+    tasks: Sequence[Task] = ()
+    start = 0.0  # by time.monotonic
+    deadline = math.inf
+    max_trials: int | None = None
+
+    def next_task_id(self) -> int | None:
+        """The task to give the next round, among those that have not ended. None ends the tuning."""
+        raise NotImplementedError("a task scheduler must supply next_task_id")
+
+    @property
+    def trial_count(self) -> int:
+        """In this run, with those in flight."""
+        return sum(task.trial_count + len(task.candidates) for task in self.tasks)
+
+    def tune(
+        self,
+        tasks: Sequence[Task],
+        weights: Sequence[float] | None = None,
+        *,
+        max_trials: int | None = None,
+        max_trials_per_task: int | None = None,
+        trials_per_round: int = 16,
+        time_limit: float | None = None,
+        builder: Builder | None = None,
+        runner: Runner | None = None,
+        callbacks: Sequence[Callback] = (),
+        database: Database | None = None,
+        cost_model: CostModel | None = None,
+        search: Search | None = None,
+    ) -> None:
+        """Play rounds until a limit is reached or every task has ended. Each is stored as it ends, also on Ctrl-C."""
+        self.start, self.tasks, self.max_trials = time.monotonic(), tasks, check_count("max_trials", max_trials)
+        self.deadline = math.inf if time_limit is None else self.start + check_seconds("time_limit", time_limit)
+        self._most_per_task = check_count("max_trials_per_task", max_trials_per_task) or math.inf
+        self._per_round = check_count("trials_per_round", trials_per_round) or 1
+        _set_weights(tasks, weights)
+        self._callbacks, self._search = callbacks, search or EvolutionarySearch()
+        self._cost_model = cost_model or XGBoostModel()
+        self._in_flight: dict[int, RoundInFlight] = {}  # oldest first
+        self._artifacts: dict[int, dict[Key, Artifact]] = defaultdict(dict)
+        with ExitStack() as stack:
+            self._database = database or stack.enter_context(Database(None))
+            self._database.require_writable()
+            self._builder = builder or stack.enter_context(LocalBuilder())
+            self._runner = runner or stack.enter_context(LocalRunner())
+            stack.callback(self._abandon_rounds)
+            self._cost_model.update(history.resume(tasks, self._database))
+            self._find_rooflines()
+            while self._may_go_on() and (task_id := self._checked_task_id()) is not None:
+                if task_id in self._in_flight:
+                    self.join_running_task(task_id)
+                if not tasks[task_id].ended:
+                    self._start_round(task_id)
+                # A local runner must not share the cores with the next round's builds.
+                while len(self._in_flight) >= getattr(self._runner, "rounds_at_once", 1):
+                    self.join_running_task(next(iter(self._in_flight)))
+            for task_id in list(self._in_flight):
+                self.join_running_task(task_id)
+
+    def touch_task(self, task_id: int) -> None:
+        """Poll the task's round in flight: hand what is built to the runner, and join the round if it is over."""
+        if task_id in self._in_flight and self._in_flight[task_id].advance():
+            self.join_running_task(task_id)
+
+    def join_running_task(self, task_id: int) -> list[Record]:
+        """Wait for the task's round in flight, but not past the time limit. Returns its trials."""
+        if (playing := self._in_flight.get(task_id)) is None:
+            return []
+        while not playing.advance() and (left := self.deadline - time.monotonic()) > 0:
+            others = [future for each in self._in_flight.values() for future in each.awaited if not future.done()]
+            is_alone = len(self._in_flight) == 1
+            wait(others, min(left, 60), "ALL_COMPLETED" if is_alone else "FIRST_COMPLETED")
+            for each in self._in_flight.values():
+                each.advance()
+        trials, task = self._store(task_id), playing.task
+        self._cost_model.update(trials)
+        if playing.has_improved:
+            history.share(task, self.tasks)
+        recent = task.rounds[-FAILED_ROUNDS:]
+        is_hopeless = len(recent) == FAILED_ROUNDS and all(each.failures == each.trials for each in recent)
+        if is_hopeless or task.trial_count >= self._most_per_task:
+            self.terminate_task(task_id)
+        for callback in self._callbacks:
+            callback(self, task_id, trials)
+        return trials
+
+    def terminate_task(self, task_id: int) -> None:
+        """The task gets no more rounds."""
+        self.tasks[task_id].ended = True
+
+    def print_tuning_statistics(self, file: TextIO | None = None) -> None:
+        """A table of the tasks; by default on stderr."""
+        print_statistics(self.tasks, file or sys.stderr)
+
+    def _may_go_on(self) -> bool:
+        has_trials = self.trial_count < (self.max_trials or math.inf)
+        return has_trials and time.monotonic() < self.deadline and not all(task.ended for task in self.tasks)
+
+    def _checked_task_id(self) -> int | None:
+        task_id = self.next_task_id()
+        if task_id is not None and task_id not in range(len(self.tasks)):
+            raise OptionError(f"next_task_id gave {task_id!r}", fix=f"return None, or an id below {len(self.tasks)}")
+        return task_id
+
+    def _find_rooflines(self) -> None:
+        if self.tasks and (measure := getattr(self._runner, "roofline", None)):
+            measured = measure(max((task.workload for task in self.tasks), key=lambda each: each.cycle_bytes))
+            with suppress(TimeoutError):
+                if roofline := measured.result(min(self.deadline - time.monotonic(), 3600)):
+                    for task in self.tasks:
+                        task.least_seconds = roofline.least_seconds(task.workload.cost)
+
+    def _start_round(self, task_id: int) -> None:
+        task = self.tasks[task_id]
+        spent, trials = sum(each.seconds for each in task.rounds), task.trial_count
+        in_time = (self.deadline - time.monotonic()) / (spent / trials if trials else FIRST_TRIAL_SECONDS)
+        allowed = min((self.max_trials or math.inf) - self.trial_count, self._most_per_task - trials)
+        is_first = not task.has_tried(task.space.default)  # the default is then one of the round's trials
+        count = int(min(self._per_round, max(in_time, 2), allowed)) - is_first
+        proposed = self._search.propose(task, count, self._cost_model) if count > 0 else ()
+        schedules = untried(task, map(task.space.complete, proposed), count)
+        if schedules or is_first:
+            self._in_flight[task_id] = RoundInFlight(
+                task, schedules, self._builder, self._runner, self._artifacts[task_id]
+            )
+        elif count > 0:
+            self.terminate_task(task_id)
+
+    def _store(self, task_id: int) -> list[Record]:
+        playing = self._in_flight.pop(task_id)
+        trials = playing.finish()
+        self._database.add([*trials, playing.task.choice()] if playing.has_improved else trials)
+        return trials
+
+    def _abandon_rounds(self) -> None:
+        for task_id in list(self._in_flight):
+            self._store(task_id)
+
+
+def _set_weights(tasks: Sequence[Task], weights: Sequence[float] | None) -> None:
+    if weights is not None:
+        if len(weights) != len(tasks) or not all(0 <= weight < math.inf for weight in weights):
+            raise OptionError(f"the weights must be {len(tasks)} numbers from 0, one for each task, not {weights!r}")
+        for task, weight in zip(tasks, weights, strict=True):
+            task.weight = weight

@@ -1,0 +1,42 @@
+"""The table of tasks."""
+
+from collections.abc import Sequence
+from typing import TextIO
+
+from rich.console import Console
+from rich.table import Table
+
+from burnish.tuning.tasks import Task
+
+_NUMBERS = ("FLOP", "weight", "GFLOP/s", "latency us", "weighted us", "speed-up", "trials", "errors")
+
+
+def total_seconds(tasks: Sequence[Task], *, tuned: bool = True) -> float:
+    """Of the tasks that have been measured."""
+    return sum(task.weight * ((task.seconds if tuned else task.default_seconds) or 0) for task in tasks)
+
+
+def statistics_table(tasks: Sequence[Task], most_rows: int | None = None) -> Table:
+    """With `most_rows`, only the heaviest tasks have one."""
+    table = Table("task", box=None, pad_edge=False)
+    for heading in _NUMBERS:
+        table.add_column(heading, justify="right")
+    table.add_column("done")
+    heaviest = set(sorted(tasks, key=lambda task: (-task.weight * (task.seconds or 0), -task.flop))[:most_rows])
+    for task in (task for task in tasks if task in heaviest):
+        timing = ["-"] * 4
+        if seconds := task.seconds:
+            figures = task.flop / seconds / 1e9, seconds * 1e6, task.weight * seconds * 1e6
+            timing = [*(f"{figure:,.1f}" for figure in figures), f"{task.speedup:.2f}"]
+        counts = len(task.trials), task.build_errors + task.run_errors
+        table.add_row(task.name, f"{task.flop:.3g}", f"{task.weight:g}", *timing, *map(str, counts), "yes" * task.ended)
+    total = total_seconds(tasks)
+    speedup = f"{total_seconds(tasks, tuned=False) / total:.2f}" if total else "-"
+    counts = sum(len(task.trials) for task in tasks), sum(task.build_errors + task.run_errors for task in tasks)
+    table.add_row("total", "", "", "", "", f"{total * 1e6:,.1f}", speedup, *map(str, counts), style="bold")
+    return table
+
+
+def print_statistics(tasks: Sequence[Task], file: TextIO) -> None:
+    console = Console(file=file)
+    (console if console.is_terminal else Console(file=file, width=160)).print(statistics_table(tasks))

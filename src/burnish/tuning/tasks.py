@@ -1,0 +1,102 @@
+"""A task is one distinct kernel of a model, with all that is known of it so far."""
+
+import time
+from collections.abc import Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+
+from burnish.ir.program import Program
+from burnish.measuring.workload import Workload, workloads
+from burnish.records.describe import describe, describe_cpu
+from burnish.records.record import Decisions, Failure, Record, Work
+from burnish.target import Target
+from burnish.tuning.jobs import BuildResult, RunResult
+from burnish.tuning.space import Key, Space, key_of
+from burnish.version import CODE_REVISION
+
+
+@dataclass(frozen=True, slots=True)
+class Round:
+    trials: int
+    failures: int
+    gain: float  # in speed-up, as a share of the latency before
+    seconds: float
+
+
+@dataclass(eq=False, repr=False)
+class Task:
+    name: str
+    work: Work
+    workload: Workload
+    space: Space
+    weight: float
+    flop: float
+    ended: bool = False
+    build_errors: int = 0
+    run_errors: int = 0
+    last_error: str = ""
+    trials: list[Record] = field(default_factory=list)  # those of earlier runs too
+    seeds: list[Decisions] = field(default_factory=list)  # from other records, to try first
+    lessons: dict[str, Decisions] = field(default_factory=dict)  # what has won for similar tasks, by their names
+    rounds: list[Round] = field(default_factory=list)  # of this run
+    best: Decisions = field(default_factory=dict)
+    speedup: float = 1.0  # of the best over the default
+    default_seconds: float | None = None
+    least_seconds: float = 0.0  # by the roofline, if the runner can measure one
+    # The round in flight:
+    candidates: list[Decisions] = field(default_factory=list)
+    build_results: list[Future[BuildResult]] = field(default_factory=list)
+    run_results: list[Future[RunResult]] = field(default_factory=list)
+    _tried: set[Key] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.best = self.best or self.space.default
+
+    def __repr__(self) -> str:
+        return f"<Task {self.name}: {self.work.text}>"
+
+    @property
+    def cpu(self) -> str:
+        return describe_cpu(self.workload.target)
+
+    @property
+    def threads(self) -> int:
+        return self.workload.target.threads
+
+    @property
+    def seconds(self) -> float | None:
+        """The best schedule's latency."""
+        return self.default_seconds and self.default_seconds / self.speedup
+
+    @property
+    def trial_count(self) -> int:
+        """In this run."""
+        return sum(each.trials for each in self.rounds)
+
+    def has_tried(self, schedule: Decisions) -> bool:
+        return key_of(schedule) in self._tried
+
+    def remember(self, trials: Iterable[Record]) -> None:
+        for trial in trials:
+            self.trials.append(trial)
+            self._tried.add(key_of(trial.schedule))
+
+    def trial(
+        self, schedule: Decisions, seconds: float | None, speedup: float | None, failure: Failure | None = None
+    ) -> Record:
+        return Record(
+            self.cpu, self.threads, self.work, schedule, CODE_REVISION, time.time(), seconds, speedup, failure
+        )
+
+    def choice(self) -> Record:
+        return replace(self.trial(self.best, self.seconds, self.speedup), default=self.space.default)
+
+
+def tasks_of(program: Program, target: Target) -> list[Task]:
+    """Named as the library's kernels are. A kernel that has no decisions, or no work, has no task."""
+    found, tasks = workloads(program, target), []
+    for number, kernel in enumerate(program.kernels):
+        if kernel in found and (space := Space(kernel, target)).default:
+            workload, weight = found[kernel]
+            tasks.append(Task(kernel.name(number), describe(kernel), workload, space, weight, workload.cost.flop))
+    return tasks

@@ -1,0 +1,138 @@
+"""Worker processes with a timeout for each job, which take closures and need nothing of the main module."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, TypeVar
+
+import cloudpickle
+
+R = TypeVar("R")
+
+START_TIMEOUT_S = 120
+
+# It dies with the thread that started it, so that not even kill -9 leaves one behind.
+_WORKER = """
+import ctypes, pickle, signal, sys
+from multiprocessing.connection import Connection
+ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+connection = Connection(int(sys.argv[1]))
+try:
+    sys.path[:], module = connection.recv()
+    connection.send(bool(__import__(module)))
+    while True:
+        message = connection.recv_bytes()
+        try:
+            function, arguments = pickle.loads(message)
+            connection.send((True, function(*arguments)))
+        except Exception as error:
+            connection.send((False, f"{type(error).__name__}: {error}"))
+except (EOFError, OSError):
+    pass
+"""
+
+
+class _Lost(Exception):
+    def __init__(self, timed_out: bool, message: str) -> None:
+        self.timed_out, self.message = timed_out, message
+
+
+class _Process:
+    def __init__(self, folder: str) -> None:
+        self.connection: Connection
+        self.connection, theirs = Pipe()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _WORKER, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # results go to stdout, and a build function's chatter is none
+                pass_fds=[theirs.fileno()],
+                process_group=0,  # out of Ctrl-C's reach, and killed together with its linker
+                env=os.environ | {"TMPDIR": folder, "OPENBLAS_NUM_THREADS": "1"},
+            )
+
+    def ask(self, message: bytes, timeout_s: float) -> Any:
+        try:
+            self.connection.send_bytes(message)
+            if self.connection.poll(timeout_s):
+                return self.connection.recv()
+        except (EOFError, OSError):
+            status = self.process.wait()
+            cause = signal.strsignal(-status) if status < 0 else f"status {status}"
+            raise _Lost(False, f"the worker ended: {cause}") from None
+        raise _Lost(True, f"it took more than {timeout_s:g} s")
+
+    def kill(self) -> None:
+        if self.process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+
+class Workers:
+    """They start with the first job, and again after `close`."""
+
+    def __init__(self, count: int, timeout_s: float, module: str) -> None:
+        """`module` is imported before a job's time starts to count."""
+        self._count, self._timeout_s, self._module = count, timeout_s, module
+        self._pool: _Pool | None = None
+
+    def submit(self, lost: Callable[[bool, str], R], function: Callable[..., R], *arguments: object) -> Future[R]:
+        """If the job raises, crashes or hangs, its result is `lost(timed_out, message)`."""
+        if self._pool is None:
+            self._pool = _Pool(self._count, self._timeout_s, self._module)
+            self._close = weakref.finalize(self, self._pool.close)
+        return self._pool.threads.submit(self._pool.call, lost, cloudpickle.dumps((function, arguments)))
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool = None
+            self._close()
+
+
+class _Pool:
+    """Each thread looks after one process."""
+
+    def __init__(self, count: int, timeout_s: float, module: str) -> None:
+        self.threads = ThreadPoolExecutor(count, "burnish-worker")
+        self._timeout_s, self._module = timeout_s, module
+        self._folder = tempfile.TemporaryDirectory(prefix="burnish-", ignore_cleanup_errors=True)
+        self._processes: dict[int, _Process] = {}
+        self._lock, self._closed = threading.Lock(), False
+
+    def call(self, lost: Callable[[bool, str], R], message: bytes) -> R:
+        thread = threading.get_ident()
+        try:
+            with self._lock:
+                if self._closed:
+                    raise _Lost(False, "the workers are closed")
+                if is_new := thread not in self._processes:
+                    self._processes[thread] = _Process(self._folder.name)
+                process = self._processes[thread]
+            if is_new:
+                process.ask(pickle.dumps((sys.path, self._module)), START_TIMEOUT_S)
+            returned, value = process.ask(message, self._timeout_s)
+        except _Lost as loss:
+            with self._lock:
+                if gone := self._processes.pop(thread, None):
+                    gone.kill()
+            return lost(loss.timed_out, loss.message)
+        result: R = value if returned else lost(False, value)
+        return result
+
+    def close(self) -> None:
+        self.threads.shutdown(wait=False, cancel_futures=True)
+        with self._lock:
+            self._closed = True
+            for process in self._processes.values():
+                process.kill()
+        self._folder.cleanup()
