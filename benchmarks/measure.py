@@ -1,4 +1,4 @@
-"""Measurements of whole processes: compiling, and starting up."""
+"""Measurements: of compiling, of starting up, and of small differences between libraries."""
 
 import json
 import statistics
@@ -6,6 +6,8 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+
+import burnish
 
 _OPENERS = {
     "burnish": "import burnish; session = burnish.load(path).session(threads)",
@@ -35,9 +37,11 @@ def _resident_bytes(pid: int) -> tuple[int, int]:
     return now + sum(_resident_bytes(int(child))[0] for child in children), peak
 
 
-def compile_model(model: Path, library: Path, dims: dict[str, int], threads: int) -> tuple[float, float]:
+def compile_model(
+    model: Path, library: Path, dims: dict[str, int], threads: int, db: Path | str = "NONE", hub: str = "NONE"
+) -> tuple[float, float]:
     """Seconds, and peak megabytes of the compiler together with its assembler and linker."""
-    options = [f"--dim={name}={size}" for name, size in dims.items()]
+    options = [f"--db={db}", *[f"--hub={hub}"] * bool(hub), *(f"--dim={name}={size}" for name, size in dims.items())]
     command = [sys.executable, "-m", "burnish", "compile", model, "-o", library, f"--threads={threads}", *options]
     start, peak = time.perf_counter(), 0
     with subprocess.Popen(command) as process:
@@ -60,3 +64,21 @@ def first_result(engine: str, path: Path, inputs: Path, threads: int) -> tuple[f
             samples.append((time.perf_counter() - start, kibibytes * 1024 / 1e6))
     seconds, megabytes = map(statistics.median, zip(*samples, strict=True))
     return seconds, megabytes
+
+
+def paired_speedups(libraries: list[Path], feeds: dict, threads: int, seconds: float) -> list[float]:
+    """Of each library over the first: the median ratio of runs that follow one another, in rotating order."""
+    sessions, turns = [burnish.load(path).session(threads) for path in libraries], []
+
+    def timed(session: burnish.Session) -> float:
+        time.sleep(0.0005)  # for the last session's threads to fall asleep
+        session.run(None, feeds)
+        start = time.perf_counter()
+        session.run(None, feeds)
+        return time.perf_counter() - start
+
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end or len(turns) < 15:
+        order = [(n + len(turns)) % len(sessions) for n in range(len(sessions))]
+        turns.append({n: timed(sessions[n]) for n in order})
+    return [statistics.median(turn[0] / turn[n] for turn in turns) for n in range(1, len(sessions))]

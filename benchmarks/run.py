@@ -1,138 +1,116 @@
-"""Fetches or exports the models, races both peers, and prints the tables of docs/benchmarks.md."""
+"""Fetches or exports the models, races both peers untuned, and prints the tables of docs/benchmarks.md."""
 
-import argparse
-import statistics
-import subprocess
-import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from measure import compile_model, first_result
+from bench import Bench, Row, against, main, with_means
+from measure import compile_model, first_result, paired_speedups
 from onnx import TensorProto, helper, numpy_helper, save
-from suite import MODELS, OTHERS, SUITE, Feeds, past, tokens
+from suite import BATCHED, MODELS, OTHERS, SUITE, Feeds, past, tokens
 
-import burnish
-from burnish.comparison.accuracy import relative_error
-from burnish.comparison.engines import PEERS, open_engine
-from burnish.comparison.race import Entrant, race
-
-Row = dict[str, str]
+from burnish.comparison.engines import open_engine
+from burnish.comparison.race import Entrant
+from burnish.errors import BurnishError
 
 
-@dataclass
-class Bench:
-    folder: Path
-    threads: int
-    rounds: int
-    only: list[str]
+def suite(bench: Bench) -> Iterator[Row]:
+    """The library is scheduled for all the threads, also where it runs on one."""
 
-    def model(self, name: str) -> Path:
-        if not (path := self.folder / f"{name}.onnx").exists():
-            command = [sys.executable, Path(__file__).with_name("suite.py"), self.folder, name]
-            subprocess.run(command, check=True, stdout=sys.stderr)
-        return path
+    def row(name: str) -> Row:
+        library, feeds = bench.build(name), SUITE[name].feeds()
+        own = [Entrant("burnish", library.path, threads) for threads in (bench.threads, 1)]
+        ours, alone, *peers = bench.medians(feeds, *own, *bench.peers(name), *bench.peers(name, threads=1))
+        return {
+            "Model": name,
+            **against(ours, *peers[:2]),
+            "Speed-up on one thread": f"{min(peers[2:]) / alone:.2f}",
+            f"{bench.threads} threads over 1": f"{alone / ours:.2f}",
+            "Error": bench.error(library, name, feeds),
+        }
 
-    def build(self, name: str, dims: dict[str, int]) -> tuple[Path, float, float]:
-        library = self.folder / "-".join([name, *map(str, dims.values()), "lib.so"])
-        return library, *compile_model(self.model(name), library, dims, self.threads)
+    return with_means(map(row, bench.chosen(SUITE)), "Speed-up", "Speed-up on one thread")
 
-    def medians(self, feeds: Feeds, *entrants: Entrant) -> list[float]:
-        return [timing.median_ms for timing in race(entrants, feeds, self.rounds, 0.2)]
 
-    def error(self, library: Path, model: Path, feeds: Feeds) -> float:
-        pairs = (("burnish", library), ("onnxruntime", model))
-        return max(map(relative_error, *(open_engine(*pair, feeds, self.threads, {})[1] for pair in pairs)))
+def costs(bench: Bench) -> Iterator[Row]:
+    for name in bench.chosen(SUITE):
+        model, inputs, library = bench.model(name), bench.folder / f"{name}.npz", bench.build(name)
+        np.savez(inputs, **SUITE[name].feeds())
+        ours = first_result("burnish", library.path, inputs, bench.threads)
+        theirs = first_result("onnxruntime", model, inputs, bench.threads)
+        yield {
+            "Model": name,
+            "File MB": f"{model.stat().st_size / 1e6:.0f}",
+            "Compile s": f"{library.compile_s:.1f}",
+            "Compile MB": f"{library.compile_mb:.0f}",
+            "First result s": f"{ours[0]:.2f} / {theirs[0]:.2f}",
+            "Peak MB": f"{ours[1]:.0f} / {theirs[1]:.0f}",
+        }
 
-    def chosen(self, names) -> list[str]:
-        return [name for name in names if name in self.only or not self.only]
 
-    def suite(self) -> Iterator[Row]:
-        speedups = []
-        for name in self.chosen(SUITE):
-            model, feeds, dims = self.model(name), SUITE[name].feeds(), SUITE[name].dims
-            library, *_ = self.build(name, dims)
-            own = [Entrant("burnish", library, threads) for threads in (self.threads, 1)]
-            ours, alone, *peers = self.medians(feeds, *own, *(Entrant(p, model, self.threads, dims) for p in PEERS))
-            speedups.append(min(peers) / ours)
-            yield {
-                "Model": name,
-                "burnish ms": f"{ours:.1f}",
-                **{f"{peer} ms": f"{time:.1f}" for peer, time in zip(PEERS, peers, strict=True)},
-                "Speed-up": f"{speedups[-1]:.2f}",
-                f"{self.threads} threads over 1": f"{alone / ours:.2f}",
-                "Error": f"{self.error(library, model, feeds):.0e}",
-            }
-        yield {"Model": "geometric mean", "Speed-up": f"{statistics.geometric_mean(speedups):.2f}"}
+def _race(
+    bench: Bench, name: str, feeds: Feeds, dims: dict[str, int] | None = None, told: dict[str, int] | None = None
+) -> Row:
+    """The peers are `told` the dimensions. Where OpenVINO cannot run the model, onnxruntime is the only peer."""
+    library, peers = bench.build(name, dims), bench.peers(name, told)
+    ours = Entrant("burnish", library.path, bench.threads)
+    try:
+        row = against(*bench.medians(feeds, ours, *peers))
+    except BurnishError:
+        row = against(*bench.medians(feeds, ours, peers[0]))
+    return row | {"Error": bench.error(library, name, feeds)}
 
-    def costs(self) -> Iterator[Row]:
-        for name in self.chosen(SUITE):
-            model, inputs = self.model(name), self.folder / f"{name}.npz"
-            np.savez(inputs, **SUITE[name].feeds())
-            library, seconds, megabytes = self.build(name, SUITE[name].dims)
-            ours = first_result("burnish", library, inputs, self.threads)
-            theirs = first_result("onnxruntime", model, inputs, self.threads)
-            yield {
-                "Model": name,
-                "File MB": f"{model.stat().st_size / 1e6:.0f}",
-                "Compile s": f"{seconds:.1f}",
-                "Compile MB": f"{megabytes:.0f}",
-                "First result s": f"{ours[0]:.2f} / {theirs[0]:.2f}",
-                "Peak MB": f"{ours[1]:.0f} / {theirs[1]:.0f}",
-            }
 
-    def dynamic(self) -> Iterator[Row]:
-        model, (free, *_) = self.model("minilm"), self.build("minilm", {})
-        for batch, length in [(1, 128), (1, 37), (8, 64)]:
-            fixed, *_ = self.build("minilm", {"batch_size": batch, "sequence_length": length})
-            entrants = [Entrant("burnish", path, self.threads) for path in (free, fixed)]
-            times = self.medians(tokens(length, batch=batch), *entrants, Entrant("onnxruntime", model, self.threads))
-            yield {
-                "Batch x length": f"{batch} x {length}",
-                "Free ms": f"{times[0]:.1f}",
-                "Fixed ms": f"{times[1]:.1f}",
-                "Free over fixed": f"{times[0] / times[1]:.2f}",
-                "onnxruntime ms": f"{times[2]:.1f}",
-            }
+def batches(bench: Bench) -> Iterator[Row]:
+    for name in bench.chosen(BATCHED):
+        yield {"Model": name} | _race(bench, name, BATCHED[name].feeds())
 
-    def quantised(self) -> Iterator[Row]:
-        model, entry = self.model("minilm-int8"), MODELS["minilm-int8"]
-        for label, dims in (("fixed", entry.dims), ("free", {})):
-            library, *_ = self.build("minilm-int8", dims)
-            entrants = Entrant("burnish", library, self.threads), Entrant("onnxruntime", model, self.threads, dims)
-            yield {"Dimensions": label, **_against_onnxruntime(*self.medians(entry.feeds(), *entrants))}
 
-    def generation(self) -> Iterator[Row]:
-        model, (library, *_) = self.model("distilgpt2-cache"), self.build("distilgpt2-cache", {})
-        (ours, middle), (theirs, _) = (
-            _generate(*pair, self.threads) for pair in (("burnish", library), ("onnxruntime", model))
-        )
-        entrants = Entrant("burnish", library, self.threads), Entrant("onnxruntime", model, self.threads)
-        yield {"Same tokens": f"{sum(map(int.__eq__, ours, theirs))} of {len(theirs)}"} | _against_onnxruntime(
-            *self.medians(middle, *entrants)
+def lengths(bench: Bench) -> Iterator[Row]:
+    """One library for all lengths, against peers that are told each."""
+    for length in (16, 32, 64, 128, 256, 512):
+        told = {"batch_size": 1, "sequence_length": length}
+        yield {"Length": str(length)} | _race(bench, "minilm", tokens(length), {}, told)
+
+
+def dynamic(bench: Bench) -> Iterator[Row]:
+    for batch, length in [(1, 128), (1, 37), (8, 64)]:
+        libraries = [
+            bench.build("minilm", dims).path for dims in ({}, {"batch_size": batch, "sequence_length": length})
+        ]
+        (ratio,) = paired_speedups(libraries, tokens(length, batch=batch), bench.threads, bench.rounds / 3)
+        yield {"Batch x length": f"{batch} x {length}", "Time, free over fixed": f"{ratio:.2f}"}
+
+
+def quantised(bench: Bench) -> Iterator[Row]:
+    entry = MODELS["minilm-int8"]
+    for label, dims in (("fixed", entry.dims), ("free", {})):
+        ours = Entrant("burnish", bench.build("minilm-int8", dims).path, bench.threads)
+        yield {"Dimensions": label} | against(*bench.medians(entry.feeds(), ours, bench.peers("minilm-int8", dims)[0]))
+
+
+def generation(bench: Bench) -> Iterator[Row]:
+    entrants = (
+        Entrant("burnish", bench.build("distilgpt2-cache").path, bench.threads),
+        bench.peers("distilgpt2-cache")[0],
+    )
+    (ours, middle), (theirs, _) = (_generate(each.engine, each.path, bench.threads) for each in entrants)
+    same = f"{sum(map(int.__eq__, ours, theirs))} of {len(theirs)}"
+    yield {"Same tokens": same} | against(*bench.medians(middle, *entrants))
+
+
+def others(bench: Bench) -> Iterator[Row]:
+    for name in bench.chosen(OTHERS):
+        yield {"Model": name, "Compile s": f"{bench.build(name).compile_s:.0f}"} | _race(
+            bench, name, OTHERS[name].feeds()
         )
 
-    def others(self) -> Iterator[Row]:
-        for name in self.chosen(OTHERS):
-            model, feeds, (library, seconds, _) = self.model(name), OTHERS[name].feeds(), self.build(name, {})
-            entrants = Entrant("burnish", library, self.threads), Entrant("onnxruntime", model, self.threads)
-            yield {
-                "Model": name,
-                "Compile s": f"{seconds:.0f}",
-                **_against_onnxruntime(*self.medians(feeds, *entrants)),
-                "Error": f"{self.error(library, model, feeds):.0e}",
-            }
 
-    def scale(self) -> Iterator[Row]:
-        for count in (5_000, 50_000):
-            save(_long_model(count), model := self.folder / "long.onnx")
-            seconds, megabytes = compile_model(model, self.folder / "long.so", {}, self.threads)
-            yield {"Nodes": f"{count:,}", "Compile s": f"{seconds:.0f}", "Compile MB": f"{megabytes:.0f}"}
-
-
-def _against_onnxruntime(ours: float, theirs: float) -> Row:
-    return {"burnish ms": f"{ours:.1f}", "onnxruntime ms": f"{theirs:.1f}", "Speed-up": f"{theirs / ours:.2f}"}
+def scale(bench: Bench) -> Iterator[Row]:
+    for count in (5_000, 50_000):
+        save(_long_model(count), model := bench.folder / "long.onnx")
+        seconds, megabytes = compile_model(model, bench.folder / "long.so", {}, bench.threads)
+        yield {"Nodes": f"{count:,}", "Compile s": f"{seconds:.0f}", "Compile MB": f"{megabytes:.0f}"}
 
 
 def _generate(engine: str, path: Path, threads: int) -> tuple[list[int], Feeds]:
@@ -167,27 +145,5 @@ def _long_model(count: int):
     return helper.make_model(helper.make_graph(nodes, "long", [x], [y], weights))
 
 
-def main() -> None:
-    tables = ["suite", "costs", "dynamic", "quantised", "generation", "others", "scale"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
-    parser.add_argument("--models", nargs="+", choices=[*SUITE, *OTHERS], default=[], help="default: all")
-    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="keeps the models")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=15)
-    arguments = parser.parse_args()
-    arguments.folder.mkdir(parents=True, exist_ok=True)
-    bench = Bench(arguments.folder, arguments.threads, arguments.rounds, arguments.models)
-    cpu = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
-    print(f"burnish {burnish.__version__} on {cpu[0].partition(': ')[2] if cpu else 'this CPU'}")
-    for table in arguments.tables:
-        headings = []
-        for row in getattr(bench, table)():
-            if not headings:
-                headings = list(row)
-                print(f"\n## {table}\n\n| {' | '.join(headings)} |\n|{'---|' * len(headings)}")
-            print(f"| {' | '.join(row.get(heading, '') for heading in headings)} |", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    main(__doc__, suite, costs, batches, lengths, dynamic, quantised, generation, others, scale)

@@ -156,6 +156,14 @@ SUITE = {
     "distilgpt2": Entry(partial(GENERATOR, "distilbert/distilgpt2", call=without_cache), TEXT),
 }
 
+IMAGES = partial(floats, "pixel_values", 8, 3, 224, 224)
+BATCHED = {
+    **{f"{name}-8": Entry(SUITE[name].write, IMAGES) for name in ("resnet18", "resnet50", "mobilenetv2", "vit")},
+    "minilm-8": Entry(SUITE["minilm"].write, partial(tokens, 128, batch=8), MINILM_DIMS | {"batch_size": 8}),
+    "bert-8": Entry(SUITE["bert"].write, partial(tokens, 128, batch=8)),
+    "distilgpt2-8": Entry(SUITE["distilgpt2"].write, partial(TEXT, batch=8)),
+}
+
 # Other kinds of model, each from both of PyTorch's exporters, with its lengths free where it has any.
 _OTHERS = {
     "whisper": (
@@ -189,6 +197,7 @@ FREE_CACHE = {"input_ids": {1: "length"}, "attention_mask": {1: "total"}} | {nam
 MODELS = {
     **SUITE,
     **OTHERS,
+    **BATCHED,
     "minilm-int8": Entry(partial(MINILM, "onnx/model_quantized.onnx"), partial(tokens, 128), MINILM_DIMS),
     "distilgpt2-cache": Entry(
         partial(GENERATOR, "distilbert/distilgpt2", call=with_cache, free=FREE_CACHE),

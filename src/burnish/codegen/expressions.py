@@ -3,18 +3,32 @@
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial, reduce
+from typing import Any
 
 from burnish.codegen.arithmetic import convert, operate
 from burnish.codegen.writer import Value, Writer, element_type, literal, literals, vector_type
 from burnish.ir import expr
 from burnish.ir.expr import Cast, Const, Fault, Guard, Inside, Load, Lookup, NonZero, Op, Tensor
-from burnish.ir.index import Index, Lane, Max, Min, Polynomial, Quotient, Symbol, nonnegative, stride
-from burnish.ir.loops import Across, Local
+from burnish.ir.index import Index, Lane, Max, Min, Polynomial, Quotient, Symbol, nonnegative, stride, terms
+from burnish.ir.loops import Across, Local, Shuffle
 from burnish.ir.node import Node
 from burnish.ir.scalars import BOOL, INT32, INT64, UINT8, DType
 
 READ_ONLY = ", !invariant.load !{}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Element(Node):
+    """Stands for an address among the known values."""
+
+    tensor: Tensor
+    offset: Index
+
+    @property
+    def children(self) -> tuple[Any, ...]:
+        return (self.offset,)
 
 
 def integer(number: int) -> Value:
@@ -42,6 +56,7 @@ class Expressions:
         self.mask: Value | None = None
         self.values: ChainMap[Node, Value] = ChainMap()  # what the code so far has computed on every path to here
         self._locals: dict[Local, str] = {}
+        self._assigned: dict[Local, tuple[str, Value]] = {}  # last, and in which block: this spares LLVM the loads
         self._changing: dict[Node, bool] = {}
 
     @contextmanager
@@ -89,11 +104,16 @@ class Expressions:
             case Op(name, operands):
                 return operate(out, name, *map(value, operands))
             case Local(_, dtype, lanes):
-                return out.value(f"load {vector_type(element_type(dtype), lanes)}, ptr {self.slot(node)}", dtype, lanes)
+                block, assigned = self._assigned.get(node, (None, None))
+                if assigned and block == out.block:
+                    return assigned
+                return out.value(
+                    f"load {vector_type(element_type(dtype), lanes)}, ptr {self._slot(node)}", dtype, lanes
+                )
             case Load(tensor, (offset,)):
                 return self._load(tensor, offset)
-            case Polynomial(terms):
-                parts = ([*map(value, atoms), *([] if atoms and n == 1 else [integer(n)])] for atoms, n in terms)
+            case Polynomial(monomials):
+                parts = ([*map(value, atoms), *([] if atoms and n == 1 else [integer(n)])] for atoms, n in monomials)
                 return reduce(partial(out.binary, "add"), (reduce(partial(out.binary, "mul"), part) for part in parts))
             case Lane(lanes):
                 return literals(range(lanes), INT64)
@@ -118,6 +138,8 @@ class Expressions:
                 while half := total.lanes // 2:
                     total = operate(out, operation, *(out.shuffle(total, range(n, n + half)) for n in (0, half)))
                 return total
+            case Shuffle(first, second, picks):
+                return out.like(f"shufflevector {value(first)}, {value(second)}, {literals(picks)}", value(first))
             case Lookup(extent, position, fault):
                 found, size = value(position), value(extent)
                 wrapped = out.select(out.compare("icmp slt", found, integer(0)), out.binary("add", found, size), found)
@@ -129,10 +151,14 @@ class Expressions:
                 return value(operand)
         raise AssertionError(node)
 
-    def is_assigned(self, local: Local) -> bool:
-        return local in self._locals
+    def assign(self, local: Local, value: Value) -> None:
+        value = self.out.splat(value, local.lanes)
+        if self.mask is not None and local.lanes > 1 and local in self._locals:
+            value = self.out.select(self.mask, value, self.evaluate(local))
+        self.out.emit(f"store {value}, ptr {self._slot(local)}")
+        self._assigned[local] = self.out.block, value
 
-    def slot(self, local: Local) -> str:
+    def _slot(self, local: Local) -> str:
         if local not in self._locals:
             kind = vector_type(element_type(local.dtype), local.lanes)
             self._locals[local] = self.out.name(f"alloca {kind}", in_entry=True)
@@ -194,12 +220,18 @@ class Expressions:
         out.start(proceed)
 
     def address(self, tensor: Tensor, offset: Index) -> str:
-        """A pointer, or a vector of them, with its type."""
-        index = self.evaluate(offset)
-        name = self.out.name(
-            f"getelementptr {element_type(_in_memory(tensor.dtype))}, ptr {self.pointers[tensor]}, {index}"
+        """A pointer, or a vector of them, with its type. Neighbouring elements share all but a last constant step."""
+        kind, step = element_type(_in_memory(tensor.dtype)), terms(offset).get((), 0)
+        start = _Element(tensor, offset - step)
+        if (base := self.values.get(start)) is None:
+            index = self.evaluate(start.offset)
+            base = self.out.value(f"getelementptr {kind}, ptr {self.pointers[tensor]}, {index}", INT64, index.lanes)
+            if not (isinstance(start.offset, Node) and self._changes(start.offset)):
+                self.values[start] = base
+        pointer = f"{vector_type('ptr', base.lanes)} "
+        return pointer + (
+            self.out.name(f"getelementptr {kind}, {pointer}{base.name}, i64 {step}") if step else base.name
         )
-        return f"{vector_type('ptr', index.lanes)} {name}"
 
     def _masked(self, operation: str, data: Value, address: str, *, stores: bool) -> str:
         """A call to one of LLVM's masked accesses, where `data` is what is stored, or what unread lanes hold."""

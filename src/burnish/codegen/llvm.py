@@ -113,10 +113,7 @@ def _emit_block(code: Expressions, block: Block) -> None:
                 out.jump(done)
                 out.start(done)
             case Assign(local, expr):
-                value = out.splat(code.evaluate(expr), local.lanes)
-                if code.mask is not None and local.lanes > 1 and code.is_assigned(local):
-                    value = out.select(code.mask, value, code.evaluate(local))
-                out.emit(f"store {value}, ptr {code.slot(local)}")
+                code.assign(local, code.evaluate(expr))
             case Store(tensor, offset, expr):
                 code.store(tensor, offset, code.evaluate(expr))
             case Prefetch(tensor, offset):

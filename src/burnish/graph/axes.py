@@ -4,10 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from burnish.ir.expr import Choose, Expr, Inside, Load, Reduce, Value
-from burnish.ir.graph import Stage
-from burnish.ir.index import Index, Quotient, Var, long_division, nonnegative, stride
+from burnish.ir.expr import Choose, Expr, Inside, Load, Reduce, Tensor, Value
+from burnish.ir.graph import Family, Stage
+from burnish.ir.index import Index, Quotient, Var, extents, flatten, long_division, nonnegative, product, stride
 from burnish.ir.node import Node, find, walk
+
+
+def dense_stage(name: str, axes: tuple[Var, ...], body: Expr, family: Family) -> Stage:
+    """A stage that fills a new flat tensor in the order of its axes."""
+    shape = extents(axes)
+    return Stage(Tensor(name, (product(shape),), body.dtype, "variable"), axes, (flatten(axes, shape),), body, family)
 
 
 def reindex(stage: Stage, values: Mapping[Var, Index], axes: Sequence[Var], inner: Sequence[Var]) -> Stage:

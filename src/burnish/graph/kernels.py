@@ -1,12 +1,13 @@
 """Gathers stages into kernels, and names them canonically, so that equal work is scheduled and compiled once.
 
-A kernel is one stage, or a short chain whose schedule may run it tile by tile or replace it by Winograd's method.
+A kernel is one stage, or a short chain whose schedule may run it tile by tile or replace it by another algorithm.
 """
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from burnish.graph import strassen
 from burnish.graph.axes import rename_axes
 from burnish.graph.fusion import is_padding
 from burnish.graph.tiling import alignments, is_dense
@@ -76,6 +77,7 @@ def _call(chain: Sequence[Stage], exact: bool) -> Call:
     faults = find(Fault, *(part for stage in chain for part in stage.parts))
     names: dict[Node, Node] = dict([*tensors.items(), *((fault, Fault(str(n))) for n, fault in enumerate(faults))])
     stages = tuple(replace(rename_axes(stage.substitute(names)), origins=(), region=None) for stage in chain)
-    kernel = Kernel(stages, tuple(tensors[tensor] for tensor in arguments), exact or not find_convolution(stages[-1]))
+    has_shortcut = find_convolution(stages[-1]) or (not stages[1:] and strassen.suits(stages[0]))
+    kernel = Kernel(stages, tuple(tensors[tensor] for tensor in arguments), exact or not has_shortcut)
     origins = tuple(dict.fromkeys(origin for stage in chain for origin in stage.origins))
     return Call(kernel, arguments, tuple(fault.message for fault in faults), origins, chain[-1].region)

@@ -59,7 +59,7 @@ class _Layouts:
 
     def place(self, stage: Stage) -> None:
         stage = split_axes(stage.rewrite(self.flat_variable))
-        if stage.family == "contraction" and column_axes(stage):
+        if is_contraction := stage.family == "contraction" and bool(column_axes(stage)):
             stage = self.order_contraction(self.copy_tangled_rows(stage))
             innermost: Sequence[Var] = ()  # the schedule packs the columns' operand
         elif stage.family == "scatter" or stage.unrolled_axes:
@@ -67,8 +67,9 @@ class _Layouts:
         else:
             stage = self.order_like_input(stage)
             innermost = (stage.inner_axes if stage.family == "row" else stage.outer_axes)[-1:]
+        stored = _stored_axes(stage) if is_contraction else stage.axes
         stage = stage.rewrite(lambda node: self.flat_constant(node, innermost))
-        order = self.orders.setdefault(stage.output, _dimensions_along(stage.index, stage.axes))
+        order = self.orders.setdefault(stage.output, _dimensions_along(stage.index, stored))
         store = _flat(Load(stage.output, stage.index), order)
         stage = split_axes(replace(stage, output=store.tensor, index=store.indices))
         self.stages.append(stage if find_convolution(stage) else merge_axes(stage))
@@ -133,6 +134,13 @@ class _Layouts:
         along_row = bool(inner) and (not outer or _is_row(inner, outer[-1], offset))
         family: Family = "row" if along_row else "window" if inner else "map"
         return replace(reindex(stage, {}, axes, inner), family=family)
+
+
+def _stored_axes(stage: Stage) -> list[Var]:
+    """A batch axis that `b` has between its depth and its columns, as attention's values have the heads, stays so."""
+    offset, columns = _offset(contraction_operands(stage)[1]), column_axes(stage)
+    finest, coarsest = max(step(offset, axis) for axis in columns), min(step(offset, axis) for axis in stage.inner_axes)
+    return sorted(stage.axes, key=lambda axis: 2 if axis in columns else finest < step(offset, axis) < coarsest)
 
 
 def _is_row(inner: Sequence[Var], across: Var, offset: Index) -> bool:

@@ -16,18 +16,17 @@ from functools import lru_cache
 
 import numpy as np
 
-from burnish.graph.axes import merge_axes, rename_axes
+from burnish.graph.axes import dense_stage, merge_axes, rename_axes
 from burnish.graph.families import column_axes, contraction_operands
 from burnish.ir.evaluate import evaluate
-from burnish.ir.expr import Expr, Load, Lookup, Op, Reduce, Role, Tensor, choose, inside, op
-from burnish.ir.graph import Family, Stage, axes_for
+from burnish.ir.expr import Expr, Load, Lookup, Op, Reduce, Tensor, choose, inside, op
+from burnish.ir.graph import Stage, axes_for
 from burnish.ir.index import (
     Index,
     Symbol,
     Var,
     ceil_div,
     extents,
-    flatten,
     is_affine,
     minimum,
     nominal,
@@ -143,29 +142,24 @@ def rewrite(stages: tuple[Stage, ...], size: int) -> tuple[tuple[Stage, ...], di
         ends = zip(padded, corner, offset, strict=True)
         return substitute(source, {axis: minimum(start + n, axis.extent - 1) for axis, start, n in ends})
 
-    def dense(name: str, axes: Sequence[Var], role: Role = "variable") -> Load:
-        return Load(Tensor(name, (product(extents(axes)),), FLOAT32, role), (flatten(axes, extents(axes)),))
-
-    def filling(store: Load, last: Var, body: Expr, family: Family) -> Stage:
-        return Stage(store.tensor, (*tile_axes, u, v, last), store.indices, body, family)
-
-    patches, products = dense("patches", (*tile_axes, u, v, channel)), dense("products", (*tile_axes, u, v, column))
-    weights = dense("weights", (u, v, channel, column), "constant")
     spectrum = choose(u * span + v, _both_axes(_transform_input, points, span, pixel))
+    patches = dense_stage("patches", (*tile_axes, u, v, channel), spectrum, "map")
+    weights = Tensor("weights", (span * span * channel.extent * column.extent,), FLOAT32, "constant")
+    weight = weights[((u * span + v) * channel.extent + channel) * column.extent + column]
+    total = Reduce("add", (channel,), Op("mul", (patches.output[patches.index], weight)))
+    products = dense_stage("products", (*tile_axes, u, v, column), total, "contraction")
 
     dy, dx = Var(size, "y"), Var(size, "x")
     y, x = corner[0] + dy, corner[1] + dx
-    results = _both_axes(_transform_output, points, span, lambda row, n: substitute(products, {u: row, v: n}))
+    results = _both_axes(
+        _transform_output, points, span, lambda row, n: substitute(products.output[products.index], {u: row, v: n})
+    )
     values: dict[Var, Index] = batch | dict(zip((*conv.places, conv.column), (y, x, column), strict=True))
     epilogue = stage.substitute({**values, stage.reductions[0]: choose(dy * size + dx, results)})
     within = inside(y, conv.places[0].extent) & inside(x, conv.places[1].extent)
-    three = (
-        filling(patches, channel, spectrum, "map"),
-        filling(products, column, Reduce("add", (channel,), Op("mul", (patches, weights))), "contraction"),
-        replace(epilogue, axes=(*tile_axes, dy, dx, column), where=within, family="map"),
-    )
+    three = patches, products, replace(epilogue, axes=(*tile_axes, dy, dx, column), where=within, family="map")
     recipe = _TransformedWeights(conv.weight.tensor, conv, size)
-    return tuple(rename_axes(merge_axes(each)) for each in three), {weights.tensor: recipe}
+    return tuple(rename_axes(merge_axes(each)) for each in three), {weights: recipe}
 
 
 def _both_axes(

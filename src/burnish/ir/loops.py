@@ -57,6 +57,26 @@ class Across(Expr):
         return Across(self.operation, children[0])
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Shuffle(Expr):
+    """Lanes picked from two vectors, numbered on from the first into the second."""
+
+    first: Expr
+    second: Expr
+    picks: tuple[int, ...]
+
+    @cached_property
+    def dtype(self) -> DType:
+        return self.first.dtype
+
+    @property
+    def children(self) -> tuple[Any, ...]:
+        return self.first, self.second
+
+    def rebuild(self, *children: Any) -> Any:
+        return Shuffle(children[0], children[1], self.picks)
+
+
 @dataclass(frozen=True, slots=True)
 class For:
     """Run `body` for each value of `var` in [start, stop), which lies within its extent."""

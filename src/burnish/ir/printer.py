@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from burnish.ir.expr import TRUE, Cast, Choose, Const, Expr, Guard, Inside, Load, NonZero, Op, Reduce, Tensor, Value
 from burnish.ir.graph import Graph, Origin, Region, Stage, enclosing
 from burnish.ir.index import Var
-from burnish.ir.loops import Across, Assign, Block, For, Function, If, Let, Local, Prefetch, Run, Store
+from burnish.ir.loops import Across, Assign, Block, For, Function, If, Let, Local, Prefetch, Run, Shuffle, Store
 from burnish.ir.node import walk
 from burnish.ir.program import Program
 
@@ -45,6 +45,8 @@ def _format(expr: Expr, names: Mapping[Expr, str]) -> str:
             return f"nonzero({text(operand)})"
         case Across(operation, vector):
             return f"lanes_{operation}({text(vector)})"
+        case Shuffle(first, second, picks):
+            return f"shuffle({text(first)}, {text(second)}, {picks})"
     raise AssertionError(type(expr))
 
 

@@ -16,7 +16,7 @@ class Kernel:
 
     stages: tuple[Stage, ...]  # each but the last writes a temporary that only the next reads
     parameters: tuple[Tensor, ...]  # the output, then the inputs
-    exact: bool = True  # false for a convolution that may be computed by Winograd's method
+    exact: bool = True  # false if Winograd's or Strassen's method suits it, and is allowed
 
     def name(self, number: int) -> str:
         return f"kernel_{number}_{self.family}"

@@ -6,6 +6,7 @@ import platform
 import tarfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import ClassVar, Protocol, TypeAlias, cast
 
@@ -33,7 +34,11 @@ class SharedLibrary:
     output_format: ClassVar = "so"
 
     def __call__(self, output: str, objects: list[str], /) -> None:
-        self.toolchain.run("-shared", *objects, "-o", output, "-lm", folder=Path(output).parent)
+        link = partial(self.toolchain.run, "-shared", *objects, "-o", output, folder=Path(output).parent)
+        try:
+            link("-nostdlib", "-Wl,-z,defs")  # most kernels call nothing, and this takes less than half the time
+        except BuildError:
+            link("-lm")
 
 
 class Archive:

@@ -1,6 +1,7 @@
 """What this machine can do at best, measured with the code generator's own instructions."""
 
 from dataclasses import dataclass
+from statistics import median
 
 import numpy as np
 
@@ -43,23 +44,24 @@ def measure_roofline(harness: Harness, target: Target) -> Roofline:
     lanes, tasks = target.lanes(FLOAT32.itemsize), TASKS_PER_THREAD * harness.threads
     unit = tasks * STREAMS * target.vector_bytes
 
-    def fastest(function: Function, role: Role) -> float:
+    def seconds(function: Function, role: Role) -> float:
         lowered = Lowered((function,), (), {})
         loaded = Loaded(build_artifact(lowered, (), target, find_build_function("default", target.architecture)))
         buffers = {tensor: (allocate(bytes_at(tensor, {})), role) for tensor in function.parameters}
         for data, _ in buffers.values():
             data.view(np.float32)[:] = 0.5
         harness.warm()
-        return min(Bound(harness, loaded, {}, buffers, allocate(0)).run(RUNS))
+        # Noise only slows a run down; but some stretches of the weights are still in the cache.
+        return (median if role is Role.WEIGHTS else min)(Bound(harness, loaded, {}, buffers, allocate(0)).run(RUNS))
 
     def bandwidth(size: int, role: Role) -> float:
         steps = max(size // unit, 1)
-        return steps * unit / fastest(_reading(tasks, steps, lanes), role)
+        return steps * unit / seconds(_reading(tasks, steps, lanes), role)
 
     cache = bandwidth(harness.threads * target.l2_bytes // 2, Role.PLAIN)
     stretch = min(harness.ring.bytes, LONGEST_CYCLE_BYTES // 32)
     weights = bandwidth(stretch, Role.WEIGHTS) if stretch > harness.threads * target.l2_bytes else cache
-    return Roofline(2 * tasks * STEPS * SUMS * lanes / fastest(_multiplying(tasks, lanes), Role.PLAIN), weights, cache)
+    return Roofline(2 * tasks * STEPS * SUMS * lanes / seconds(_multiplying(tasks, lanes), Role.PLAIN), weights, cache)
 
 
 def _multiplying(tasks: int, lanes: int) -> Function:

@@ -1,5 +1,6 @@
 """A kernel as its model runs it: at which sizes, how often, and with how cold a cache."""
 
+import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,6 +9,7 @@ from statistics import geometric_mean
 from typing import TypeAlias
 
 from burnish.graph.families import contraction_operands, unconverted
+from burnish.graph.winograd import find_convolution
 from burnish.ir.expr import Op, Tensor
 from burnish.ir.graph import Graph, Stage, enclosing
 from burnish.ir.index import MAX_EXTENT, Index, Symbol, extents, product
@@ -21,7 +23,7 @@ Sizes: TypeAlias = Mapping[Symbol, int]
 SAMPLE_SIZES = (1, 16, 128, 512)  # of a dimension with no upper bound; with one, they are spread alike over its range
 MOST_SAMPLE_FLOP = 4e9  # a larger size is left out, if there is a smaller
 MOST_SAMPLE_BYTES = 256e6
-WINOGRAD_SAVING = 4
+WINOGRAD_SAVING, STRASSEN_SAVING = 4, 8 / 7
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,11 +66,12 @@ def bytes_at(tensor: Tensor, sizes: Sizes) -> int:
 
 def cost_of(kernel: Kernel, sizes: Sizes) -> Cost:
     flop = least = 0.0
+    saving = 1 if kernel.exact else WINOGRAD_SAVING if find_convolution(kernel.stages[-1]) else STRASSEN_SAVING
     for stage in kernel.stages:
         sums, others = (max(size_at(count, sizes), 0) for count in _operations(stage))
         width = unconverted(contraction_operands(stage)[0]).dtype.itemsize / 4 if stage.family == "contraction" else 1
         flop += sums + others
-        least += sums * width / (1 if kernel.exact else WINOGRAD_SAVING) + others
+        least += sums * width / saving + others
     moved: Counter[bool] = Counter()
     for tensor in kernel.parameters:
         # Of a table that is gathered from, or a tensor that is sliced, no more is read than there are loads.
@@ -114,7 +117,7 @@ def _spread(symbol: Symbol, size: int) -> int:
     low = min(max(symbol.low, 1), symbol.high)
     if symbol.high == MAX_EXTENT or not low:
         return size + low - 1 if low > SAMPLE_SIZES[1] else max(size, low)
-    return round(low * float(symbol.high / low) ** ((size.bit_length() - 1) / (SAMPLE_SIZES[-1].bit_length() - 1)))
+    return round(low * math.pow(symbol.high / low, math.log(size, SAMPLE_SIZES[-1])))
 
 
 def _mended(graph: Graph, sizes: dict[Symbol, int]) -> Sizes | None:
@@ -132,7 +135,7 @@ def _mended(graph: Graph, sizes: dict[Symbol, int]) -> Sizes | None:
 
 def _least_size(margin: Index, symbol: Symbol, sizes: Sizes) -> int | None:
     tried = range(sizes[symbol], min(symbol.high, 1 << 24) + 1)
-    place: int = bisect_left(tried, True, key=lambda size: size_at(margin, {**sizes, symbol: size}) >= 0)
+    place = bisect_left(tried, True, key=lambda size: size_at(margin, {**sizes, symbol: size}) >= 0)
     return tried.start + place if place < len(tried) else None
 
 

@@ -7,7 +7,7 @@ from itertools import count, product
 from burnish.ir.expr import FALSE, TRUE, Expr, Op, Reduce, Tensor, cast, const, inside, op
 from burnish.ir.index import Index, Lane, Shape, Var, ceil_div, extents, minimum, nonnegative, unflatten
 from burnish.ir.index import product as size_of
-from burnish.ir.loops import Assign, For, Function, If, Let, Local, Statement, Store, operands, statements
+from burnish.ir.loops import Assign, For, Function, If, Let, Local, Shuffle, Statement, Store, operands, statements
 from burnish.ir.node import find
 from burnish.ir.scalars import FLOAT32, FLOAT64, DType, identity
 
@@ -133,6 +133,16 @@ class Code:
 
 def lane_of(lanes: int) -> Index:
     return Lane(lanes) if lanes > 1 else 0
+
+
+def transposed(rows: Sequence[Expr]) -> Sequence[Expr]:
+    """A square of vectors, by exchanging ever smaller blocks across the diagonal."""
+    size = len(rows)
+    for block in (size >> n for n in range(1, size.bit_length())):
+        low = tuple(size + n - block if n & block else n for n in range(size))
+        high = tuple(pick + block for pick in low)
+        rows = [Shuffle(rows[n & ~block], rows[n | block], high if n & block else low) for n in range(size)]
+    return rows
 
 
 def accumulator(code: Code, reduction: Reduce, lanes: int, partials: int = 1) -> Local:

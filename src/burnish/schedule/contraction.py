@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from burnish.ir.expr import TRUE, Expr, Tensor, const, guard, inside, op
+from burnish.ir.expr import TRUE, Expr, Load, Tensor, const, guard, inside, op
 from burnish.ir.graph import Stage
 from burnish.ir.index import (
     Index,
@@ -25,12 +25,13 @@ from burnish.ir.index import (
     nominal,
     nonnegative,
     product,
+    stride,
     unflatten,
 )
 from burnish.ir.loops import Function, Local, Prefetch
 from burnish.ir.node import substitute
 from burnish.ir.program import Recipe
-from burnish.schedule.code import Code, accumulate, lane_of
+from burnish.schedule.code import Code, accumulate, lane_of, transposed
 from burnish.schedule.decisions import Decider, part_sizes
 from burnish.schedule.operands import Operands
 from burnish.target import CACHE_LINE_BYTES, Target
@@ -84,7 +85,7 @@ def decide(stage: Stage, target: Target, decider: Decider) -> ContractionSchedul
         block_tiles=block_tiles,
         group_blocks=decider.part("group_blocks", int(group_blocks), ceil_div(row_count, rows * block_tiles)),
         unroll=decider.among(
-            "unroll", 4, (count for count in (1, 2, 8) if 2 * count <= nominal(parts.depth[-1].extent))
+            "unroll", 4, (count for count in (1, 2, 8) if 2 * count <= nominal(parts.runs[1][-1].extent))
         ),
         prefetch=parts.is_packed and decider.flag("prefetch", not weights_stay and tiles > 1),
         loop_epilogue=decider.flag("loop_epilogue", len(stage.body.descendants) >= LIGHT_EPILOGUE),
@@ -136,21 +137,46 @@ class _Lowering:
             self.run_tiles(panel, flatten((*self.batch.values(), self.panel), grid) * panel_size)
             return code.function(self.stage.output), {panel: parts.packing(self.width)}
         panel = code.scratch(panel_size, parts.b.dtype)
+        self.pack(panel)
+        self.run_tiles(panel, 0)
+        return code.function(self.stage.output), {}
+
+    def pack(self, panel: Tensor) -> None:
+        """Where `b` runs along the depth, as attention's keys do, squares of it are transposed in registers."""
+        code, parts, lanes = self.code, self.parts, self.schedule.lanes
+        *loops, last = parts.depth
+
+        def element(k: dict[Var, Index], place: Index, is_full: bool) -> Expr:
+            column = self.panel * self.width + place
+            value = substitute(parts.b, {**self.batch, **k, parts.column: column})
+            return value if is_full else guard(inside(column, parts.column.extent), value, 0)
+
+        if (
+            lanes > 1
+            and last.extent % lanes == 0
+            and isinstance(parts.b, Load)
+            and stride(parts.b.indices[0], last) == 1
+        ):
+            for is_full in self.full_or_last_panel():
+                for square in code.nest([Var(self.schedule.vectors, "g0"), *loops, Var(last.extent // lanes, "g1")]):
+                    vector, *outer, step = square.values()
+                    k = dict(zip(loops, outer, strict=True))
+                    along = k | {last: step * lanes + lane_of(lanes)}
+                    columns = [code.local(element(along, vector * lanes + n, is_full), lanes) for n in range(lanes)]
+                    for n, row in enumerate(transposed(columns)):
+                        start = self.position(k | {last: step * lanes + n}) * self.width + vector * lanes
+                        code.store(panel, start + lane_of(lanes), row)
+            return
         for is_full in self.full_or_last_panel():
             for k in code.nest(parts.depth):
                 for lane in self.lanes:
-                    column = self.panel * self.width + lane
-                    value = substitute(parts.b, {**self.batch, **k, parts.column: column})
-                    value = value if is_full else guard(inside(column, parts.column.extent), value, 0)
-                    code.store(panel, self.position(k) * self.width + lane, value)
-        self.run_tiles(panel, 0)
-        return code.function(self.stage.output), {}
+                    code.store(panel, self.position(k) * self.width + lane, element(k, lane, is_full))
 
     def full_or_last_panel(self) -> Iterator[bool]:
         return self.code.either(inside((self.panel + 1) * self.width - 1, self.parts.column.extent))
 
     def position(self, k: dict[Var, Index]) -> Index:
-        return flatten([k[axis] for axis in self.parts.depth], extents(self.parts.depth))
+        return flatten(list(k.values()), extents(k))
 
     def at_row(self, row: Index) -> dict[Var, Index]:
         axes = self.parts.rows
@@ -204,13 +230,13 @@ class _Lowering:
         """One tile's sums."""
         code, parts, schedule = self.code, self.parts, self.schedule
         sums = [[code.local(const(0, parts.a.dtype), schedule.lanes) for _ in self.lanes] for _ in points]
-        last = parts.depth[-1]
+        a, (*loops, last) = parts.runs
         is_short = nonnegative(2 * schedule.unroll - 1 - last.extent)
         unroll = max(nominal(last.extent), 1) if is_short else schedule.unroll
         # With a free row count, a low tile means that there are few to share the prefetching.
         most_pace = pace if isinstance(pace, int) else self.width if len(points) < schedule.rows - 1 else 1
         lines = range(0, most_pace * unroll, CACHE_LINE_BYTES // panel.dtype.itemsize)
-        for outer in code.nest(parts.depth[:-1]):
+        for outer in code.nest(loops):
             for steps in code.tiles(last.extent, 1, unroll):
                 if schedule.prefetch and panel.role == "constant" and len(steps) == unroll:
                     for line in lines:
@@ -219,7 +245,7 @@ class _Lowering:
                     k = outer | {last: step}
                     vectors = [code.local(panel[base + self.position(k) * self.width + lane]) for lane in self.lanes]
                     for point, totals in zip(points, sums, strict=True):
-                        element = substitute(parts.a, point | k)
+                        element = code.local(substitute(a, point | k), schedule.lanes)
                         for vector, total in zip(vectors, totals, strict=True):
                             accumulate(code, total, "add", op(parts.multiply, element, vector))
         return sums

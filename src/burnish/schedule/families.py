@@ -10,7 +10,7 @@ from burnish.ir.loops import Function
 from burnish.ir.program import Recipe
 from burnish.schedule import contraction, nest, row
 from burnish.schedule.decisions import Decider
-from burnish.schedule.functions import expand_function
+from burnish.schedule.functions import expand_functions
 from burnish.target import Target
 
 Schedule: TypeAlias = contraction.ContractionSchedule | nest.NestSchedule | row.RowSchedule
@@ -18,7 +18,7 @@ Schedule: TypeAlias = contraction.ContractionSchedule | nest.NestSchedule | row.
 
 @lru_cache(maxsize=1024)
 def expanded(stage: Stage) -> Stage:
-    return stage.rewrite(expand_function)
+    return expand_functions(stage)
 
 
 def decide(stage: Stage, target: Target, decider: Decider) -> Schedule:

@@ -9,8 +9,9 @@ exp gives 0 for results below 2e-38, so that no slow subnormal number arises.
 import math
 from collections.abc import Sequence
 
-from burnish.ir.expr import Expr, Op, cast, const, op, select
-from burnish.ir.node import Node
+from burnish.ir.expr import Cast, Const, Expr, Op, cast, const, op, select
+from burnish.ir.graph import Stage
+from burnish.ir.node import Node, contains, find
 from burnish.ir.scalars import FLOAT32, INT32
 
 _EXP = (1.0, 1.0, 0.49999994, 0.16666521, 0.04166839, 0.008368735, 0.001381456)  # for |x| <= ln(2) / 2
@@ -77,9 +78,25 @@ def _floored_remainder(a: Expr, b: Expr) -> Expr:
 
 
 _FUNCTIONS = {"exp": _exp, "erf": _erf, "tanh": _tanh}
+_CONTINUOUS = ("add", "sub", "mul", "div", "neg", "fma", "min", "max")
 
 
-def expand_function(node: Node) -> Expr | None:
+def _times_reciprocal(node: Node) -> Expr | None:
+    match node:
+        case Op("div", (x, Const() as divisor)) if x.dtype == FLOAT32 and 2**-60 < abs(divisor.value) < 2**60:
+            return x * (1 / float(divisor.value))
+    return None
+
+
+def expand_functions(stage: Stage) -> Stage:
+    """Beside an approximation, a division by a constant may as well be a multiplication, unless a step follows."""
+    names = {node.name for node in find(Op, stage.body)}
+    if names & _FUNCTIONS.keys() and names <= {*_FUNCTIONS, *_CONTINUOUS} and not contains(Cast, stage.body):
+        stage = stage.rewrite(_times_reciprocal)
+    return stage.rewrite(_expand_function)
+
+
+def _expand_function(node: Node) -> Expr | None:
     match node:
         case Op(name, (x,)) if name in _FUNCTIONS and x.dtype == FLOAT32:
             return _FUNCTIONS[name](x)

@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Self
 
+from burnish.graph.axes import dense_stage, merge_axes
 from burnish.graph.families import contraction_operands, unconverted
-from burnish.ir.expr import Expr, Lookup, Tensor, guard, inside, op
+from burnish.ir.expr import Expr, Lookup, Reduce, Tensor, guard, inside, op
 from burnish.ir.graph import Stage
 from burnish.ir.index import Symbol, Var, ceil_div, extents, nominal, nonnegative, product
 from burnish.ir.node import contains, find, substitute
@@ -44,6 +45,12 @@ class Operands:
             return (low & 0xFFFF) | op("shl", guard(inside(2 * pair + 1, last.extent), high, 0), 16)
 
         return replace(self, a=both(self.a), b=both(self.b), depth=(*outer, pair), multiply="dot2")
+
+    @cached_property
+    def runs(self) -> tuple[Expr, tuple[Var, ...]]:
+        """`a` and the depth, with the axes merged that it steps through as one. A panel has them in order anyway."""
+        merged = merge_axes(dense_stage("", (), Reduce("add", self.depth, self.a), "row")).reductions[0]
+        return merged.body, merged.axes
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:

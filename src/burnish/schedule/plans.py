@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from burnish.graph import winograd
+from burnish.graph import strassen, winograd
 from burnish.graph.tiling import Alignment, Tiles, alignments, cut
 from burnish.ir.expr import Tensor
 from burnish.ir.graph import Stage
@@ -56,10 +56,8 @@ def default_plan(kernel: Kernel, target: Target) -> Plan:
 
 
 def make_plan(kernel: Kernel, target: Target, pick: Pick) -> Plan:
-    decider, stages = Decider(pick), kernel.stages
-    recipes: Mapping[Tensor, Recipe] = {}
-    if not kernel.exact and (size := decider.among("winograd", winograd.best_tile(stages, target), (0, 2, 4))):
-        stages, recipes = winograd.rewrite(stages, size)
+    decider = Decider(pick)
+    stages, recipes = _decide_algorithm(kernel, target, decider)
     if tiles := _decide_tiles(stages, target, decider):
         stages, target = tiles.stages, replace(target, threads=1)
     seen: Counter[str] = Counter()
@@ -69,6 +67,18 @@ def make_plan(kernel: Kernel, target: Target, pick: Pick) -> Plan:
         name = stage.family + (str(seen[stage.family]) if seen[stage.family] > 1 else "")
         schedules.append(families.decide(stage, target, decider.within(name)))
     return Plan(stages, tuple(schedules), tiles, recipes, decider.taken)
+
+
+def _decide_algorithm(
+    kernel: Kernel, target: Target, decider: Decider
+) -> tuple[tuple[Stage, ...], Mapping[Tensor, Recipe]]:
+    stages = kernel.stages
+    if kernel.exact:
+        return stages, {}
+    if winograd.find_convolution(stages[-1]):
+        size = decider.among("winograd", winograd.best_tile(stages, target), (0, 2, 4))
+        return winograd.rewrite(stages, size) if size else (stages, {})
+    return strassen.rewrite(stages[0]) if decider.flag("strassen", False) else (stages, {})
 
 
 def _decide_tiles(stages: tuple[Stage, ...], target: Target, decider: Decider) -> Tiles | None:

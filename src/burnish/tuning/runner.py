@@ -22,7 +22,7 @@ SHORTEST_TURN_S = 2e-4  # a quicker kernel runs several times in one turn
 KEPT_BENCH_BYTES = 2 << 30
 
 # After so many pairs of turns, a candidate that has less than this speed-up is dropped.
-_HURDLES = {1: 0.5, 3: 0.9, 6: 0.97, 10: 0.995}
+_HURDLES, _THOROUGH_HURDLES = {1: 0.5, 3: 0.9, 6: 0.97, 10: 0.995}, {10: 0.98, 20: 0.995, 40: 1}
 _PAIRS, _SECONDS = 14, 0.15
 _THOROUGH_PAIRS, _THOROUGH_SECONDS = 100, 0.25
 _FEWEST_PAIRS, _FEWEST_THOROUGH_PAIRS = 3, 8
@@ -70,7 +70,7 @@ def _duel(pairs: Sequence[tuple[Bound, Bound]], thorough: bool) -> RunResult:
             ours, theirs = [median(bound.run(count)) for bound in pair[::order]][::order]
             own.append((ours, theirs))
         speedup = geometric_mean(median(theirs / ours for ours, theirs in own) for own in turns)
-        is_beaten = not thorough and speedup < _HURDLES.get(number, 0)
+        is_beaten = speedup < (_THOROUGH_HURDLES if thorough else _HURDLES).get(number, 0)
         if is_beaten or (number >= fewest and time.perf_counter() > deadline):
             break
     return RunResult(geometric_mean(median(ours for ours, _ in own) for own in turns), speedup)

@@ -1,0 +1,109 @@
+"""What the benchmarks share: the folder of models and libraries, the race, and the command line."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from measure import compile_model
+from suite import MODELS, Feeds
+
+import burnish
+from burnish.comparison.accuracy import relative_error
+from burnish.comparison.engines import PEERS, open_engine
+from burnish.comparison.race import Entrant, race
+
+Row = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Library:
+    path: Path
+    compile_s: float
+    compile_mb: float
+
+
+@dataclass
+class Bench:
+    folder: Path
+    threads: int
+    rounds: int
+    only: list[str]
+    minutes: float
+    built: dict[Path, Library] = field(default_factory=dict)
+
+    def model(self, name: str) -> Path:
+        if not (path := self.folder / f"{name}.onnx").exists():
+            command = [sys.executable, Path(__file__).with_name("suite.py"), self.folder, name]
+            subprocess.run(command, check=True, stdout=sys.stderr)
+        return path
+
+    def build(
+        self,
+        name: str,
+        dims: dict[str, int] | None = None,
+        *,
+        threads: int = 0,
+        db: Path | None = None,
+        hub: str = "NONE",
+    ) -> Library:
+        """Untuned, unless there is a `db` or a `hub`; "" is the bundled one. Each is compiled once in a run."""
+        dims, threads = MODELS[name].dims if dims is None else dims, threads or self.threads
+        parts = [db.stem if db else name, *dims.values(), f"t{threads}", *["hub"] * (hub != "NONE")]
+        if (path := self.folder / f"{'-'.join(map(str, parts))}.so") not in self.built:
+            self.built[path] = Library(path, *compile_model(self.model(name), path, dims, threads, db or "NONE", hub))
+        return self.built[path]
+
+    def medians(self, feeds: Feeds, *entrants: Entrant) -> list[float]:
+        return [timing.median_ms for timing in race(entrants, feeds, self.rounds, 0.2)]
+
+    def peers(self, name: str, dims: dict[str, int] | None = None, threads: int = 0) -> list[Entrant]:
+        dims = MODELS[name].dims if dims is None else dims
+        return [Entrant(peer, self.model(name), threads or self.threads, dims) for peer in PEERS]
+
+    def error(self, library: Library, name: str, feeds: Feeds) -> str:
+        pairs = (("burnish", library.path), ("onnxruntime", self.model(name)))
+        return f"{max(map(relative_error, *(open_engine(*pair, feeds, self.threads, {})[1] for pair in pairs))):.0e}"
+
+    def chosen(self, names) -> list[str]:
+        return [name for name in names if name in self.only or not self.only]
+
+
+def against(ours: float, *peers: float) -> Row:
+    times = {f"{name} ms": f"{time:.1f}" for name, time in zip(("burnish", *PEERS), (ours, *peers), strict=False)}
+    return times | {"Speed-up": f"{min(peers) / ours:.2f}"}
+
+
+def with_means(rows: Iterator[Row], *columns: str) -> Iterator[Row]:
+    seen = []
+    for row in rows:
+        seen.append(row)
+        yield row
+    means = {column: statistics.geometric_mean(float(row[column]) for row in seen) for column in columns}
+    yield {"Model": "geometric mean"} | {column: f"{mean:.2f}" for column, mean in means.items()}
+
+
+def main(description: str, *tables: Callable[[Bench], Iterator[Row]]) -> None:
+    by_name = {table.__name__: table for table in tables}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--tables", nargs="+", choices=by_name, default=list(by_name))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=[], metavar="NAME", help="default: all")
+    parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="keeps the models")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--minutes", type=float, default=5, help="of each tuning run")
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    bench = Bench(arguments.folder, arguments.threads, arguments.rounds, arguments.models, arguments.minutes)
+    cpu = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
+    print(f"burnish {burnish.__version__} on {cpu[0].partition(': ')[2] if cpu else 'this CPU'}")
+    for table in arguments.tables:
+        headings = []
+        for row in by_name[table](bench):
+            if not headings:
+                headings = list(row)
+                print(f"\n## {table}\n\n| {' | '.join(headings)} |\n|{'---|' * len(headings)}")
+            print(f"| {' | '.join(row.get(heading, '') for heading in headings)} |", flush=True)
