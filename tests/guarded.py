@@ -18,6 +18,7 @@ from burnish.pipeline import plan
 from burnish.runtime.session import _tensors
 from burnish.runtime.signature import DTYPE_CODES
 from burnish.schedule.contraction import ContractionSchedule
+from burnish.schedule.decisions import following
 from burnish.schedule.nest import NestSchedule
 from burnish.schedule.plans import Plan, default_plan, make_plan
 from burnish.schedule.row import RowSchedule
@@ -59,6 +60,16 @@ def random_scheduler(seed):
     def schedule(kernel, target):
         plan = make_plan(kernel, target, lambda name, default, options: choose(options))
         return replace(plan, schedules=tuple(map(wild, plan.stages, plan.schedules)))
+
+    return schedule
+
+
+def scheduled_as(decisions, plans):
+    """Follows `decisions` where a kernel has them, and adds each kernel's plan to `plans`."""
+
+    def schedule(kernel, target):
+        plans.append(make_plan(kernel, target, following(decisions)))
+        return plans[-1]
 
     return schedule
 

@@ -87,7 +87,7 @@ def served_with_one_warning(location, message):
         sources.similar(CPU, 2, WORK)
         list(sources.find("x86-64-v3/znver4", 2, WORK))
     assert len(caught) == 1
-    assert sources.hub_failed == (not found)
+    assert not (found and sources.package_failed)
     return found
 
 

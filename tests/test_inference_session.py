@@ -28,8 +28,8 @@ def compiled(monkeypatch):
     monkeypatch.setenv("BURNISH_CACHE_DIR", "NONE")
     calls, compile_model = [], pipeline.compile_model
 
-    def counted(model, options):
-        bundle = compile_model(model, options)
+    def counted(model, options, sources):
+        bundle = compile_model(model, options, sources)
         calls.append(options)
         return bundle
 

@@ -59,8 +59,8 @@ def target_of(options: Options) -> Target:
     return find_target(options.target, check_threads(options.threads))
 
 
-def compile_model(model: ModelSource, options: Options) -> Bundle:
-    target, sources = target_of(options), Sources(options.db, options.records, options.hub)
+def compile_model(model: ModelSource, options: Options, sources: Sources | None = None) -> Bundle:
+    target, sources = target_of(options), sources or Sources(options.db, options.records, options.hub)
     return native.build(
         plan(model, options), target, partial(recall, sources), options.name, check_threads(options.threads)
     )

@@ -24,6 +24,7 @@ from burnish.errors import BuildError, LibraryError, UnderspecifiedError
 from burnish.frontend.content import LARGEST_MESSAGE, ModelContent, data_folder, read_content
 from burnish.model import CompiledModel, Contents, load
 from burnish.options import Options
+from burnish.records.sources import Sources
 from burnish.runtime.elf import is_elf
 
 if TYPE_CHECKING:
@@ -71,6 +72,10 @@ class CachedModel:
 
     def compile(self, options: Options, overridden: Collection[str] = ()) -> CompiledModel:
         """`overridden` names initializers that become ordinary inputs."""
+        sources = cache(lambda: Sources(options.db, options.records, options.hub))  # read after the key is taken
+
+        def find_key() -> str | None:
+            return None if sources().package_failed else self._keys.key(options, overridden)
 
         @cache
         def build() -> Contents:
@@ -78,14 +83,14 @@ class CachedModel:
 
             file = self._read()
             proto = _without_initializers(file.proto, overridden)
-            return compile_model(replace(file, proto=proto, folder=self._data_folder), options)
+            return compile_model(replace(file, proto=proto, folder=self._data_folder), options, sources())
 
         with COMPILING:
             self._keys.require_same_data()
             if not (folder := self._folder):
                 return _linked(build())
             try:
-                return _through_cache(folder, lambda: self._keys.key(options, overridden), build)
+                return _through_cache(folder, self._keys.key(options, overridden), find_key, build)
             except (OSError, BuildError, LibraryError) as error:
                 reason = str(error)
             model = _linked(build())  # if this fails too, the cache was not to blame
@@ -99,15 +104,16 @@ class CachedModel:
             return model
 
 
-def _through_cache(folder: CacheFolder, find_key: Callable[[], str], build: Callable[[], Contents]) -> CompiledModel:
-    key = find_key()
+def _through_cache(
+    folder: CacheFolder, key: str, find_key: Callable[[], str | None], build: Callable[[], Contents]
+) -> CompiledModel:
     folder.sweep()
     if model := _recall(folder, key):
         return model
     with folder.drafting(key) as draft:
 
         def keep() -> None:
-            if find_key() == key:  # or else the external data changed under the compiler
+            if find_key() == key:  # or else the compiler did not see what the key stands for
                 folder.keep(key, draft)
 
         if model := _recall(folder, key):  # from the process that this one waited for

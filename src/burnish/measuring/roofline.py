@@ -1,7 +1,7 @@
 """What this machine can do at best, measured with the code generator's own instructions."""
 
+import time
 from dataclasses import dataclass
-from statistics import median
 
 import numpy as np
 
@@ -20,7 +20,7 @@ SUMS = 12  # independent, to fill the pipelines
 STREAMS = 4  # one core fetches faster from several places than from one
 TASKS_PER_THREAD = 8
 STEPS = 4096
-RUNS = 40
+SECONDS = 0.1  # for each figure: at first the threads may share a core
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,8 +51,12 @@ def measure_roofline(harness: Harness, target: Target) -> Roofline:
         for data, _ in buffers.values():
             data.view(np.float32)[:] = 0.5
         harness.warm()
+        bound, end = Bound(harness, loaded, {}, buffers, allocate(0)), time.monotonic() + SECONDS
+        times = bound.run(10)
+        while time.monotonic() < end:
+            times += bound.run(10)
         # Noise only slows a run down; but some stretches of the weights are still in the cache.
-        return (median if role is Role.WEIGHTS else min)(Bound(harness, loaded, {}, buffers, allocate(0)).run(RUNS))
+        return sorted(times)[len(times) // 4 if role is Role.WEIGHTS else 0]
 
     def bandwidth(size: int, role: Role) -> float:
         steps = max(size // unit, 1)

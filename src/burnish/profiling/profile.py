@@ -25,7 +25,7 @@ from burnish.records.recall import recall
 from burnish.records.record import Record
 from burnish.records.sources import Sources
 
-ROUNDS = 5  # of the model and of the roofline in turn, so that both meet the same noise
+ROUNDS = 3  # of the model and of the roofline in turn, so that both meet the same noise
 LONGEST_PAUSE_S = 30  # between two trials of one tuning run
 
 

@@ -1,6 +1,6 @@
 """Describes a kernel's work in words and numbers. The text is a key in users' databases: its form must not change.
 
-    contraction 128x1536 over 384: f32[1536,1] = const f32[0,1,0] f32[384,0,1] const f32[0,1,1536]; add*3 div erf mul*3
+    contraction 128x96 over 64: f32[96,1,0] = const f32[0,1,0] const f32[0,1,96] f32[64,0,1]; add mul reduce_add
 
 Each stage gives its family, its extents and those that it reduces over; then the type and the stride along each of
 those axes for its output and its operands; then its other operations. A free extent or stride is given as its range.

@@ -60,7 +60,7 @@ class Sources:
     def __init__(
         self, db: _Location | None = None, records: _Location | Sequence[_Location] = (), hub: _Location | None = None
     ) -> None:
-        self.hub_failed = False  # if so, a later compile may find more under the same fingerprint
+        self.package_failed = False  # if so, a later compile may find more under the same fingerprint
         self._warned = False
         self._database = database_path(db)
         paths = [records] if isinstance(records, str | os.PathLike) else records
@@ -118,7 +118,7 @@ class Sources:
         try:
             return self._hub.index(on_stale=lambda error: self._warn("using the cached copy of the hub", error))
         except RecordsError as error:
-            self._give_up_hub(error)
+            self._warn("going on without the hub", error)
             return None
 
     def _published(self, cpu: str) -> list[Record]:
@@ -126,12 +126,9 @@ class Sources:
             try:
                 return self._hub.choices(package)
             except RecordsError as error:
-                self._give_up_hub(error)
+                self.package_failed = True
+                self._warn("going on without the hub", error)
         return []
-
-    def _give_up_hub(self, error: RecordsError) -> None:
-        self.hub_failed = True
-        self._warn("going on without the hub", error)
 
     def _warn(self, consequence: str, error: RecordsError) -> None:
         if not self._warned:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from burnish.ir.expr import TRUE, Expr, Load, Tensor, const, guard, inside, op
+from burnish.ir.expr import FALSE, TRUE, Expr, Load, Tensor, const, guard, inside, op
 from burnish.ir.graph import Stage
 from burnish.ir.index import (
     Index,
@@ -73,9 +73,12 @@ def decide(stage: Stage, target: Target, decider: Decider) -> ContractionSchedul
     # Small weights stay in the second-level cache and a block of `a` in the first; else that block has the second.
     weights_stay = parts.is_packed and batch * n * k * item <= target.l2_bytes // 2
     fitting = (target.l1_bytes if weights_stay else target.l2_bytes) // 2 // (rows * k * item)
-    block_tiles = max(min(fitting, 8 if weights_stay else tiles), 1)
-    while target.threads > 1 < block_tiles and batch * panels * tiles < TASKS_PER_THREAD * target.threads * block_tiles:
-        block_tiles = -(-block_tiles // 2)
+    block_tiles = max(min(fitting, 8) if weights_stay else fitting, 1)
+    while (
+        target.threads > 1 < block_tiles
+        and batch * panels * -(-tiles // block_tiles) < TASKS_PER_THREAD * target.threads
+    ):
+        block_tiles = -(-min(block_tiles, tiles) // 2)
     block_tiles = decider.part("block_tiles", block_tiles, ceil_div(row_count, rows))
     group_blocks = 1 if weights_stay or not parts.is_packed else 1.5 * ROWS_PER_FETCH // (rows * block_tiles)
     return ContractionSchedule(
@@ -128,6 +131,7 @@ class _Lowering:
         self.code = Code([*extents(parts.batch), self.groups, self.panels, self.blocks])
         *batch, self.group, self.panel, self.block = self.code.place
         self.batch = dict(zip(parts.batch, batch, strict=True))
+        self.is_full_panel = inside((self.panel + 1) * self.width - 1, parts.column.extent)
 
     def run(self) -> tuple[Function, dict[Tensor, Recipe]]:
         code, parts, panel_size = self.code, self.parts, self.depth * self.width
@@ -173,7 +177,7 @@ class _Lowering:
                     code.store(panel, self.position(k) * self.width + lane, element(k, lane, is_full))
 
     def full_or_last_panel(self) -> Iterator[bool]:
-        return self.code.either(inside((self.panel + 1) * self.width - 1, self.parts.column.extent))
+        return self.code.either(self.is_full_panel)
 
     def position(self, k: dict[Var, Index]) -> Index:
         return flatten(list(k.values()), extents(k))
@@ -198,8 +202,10 @@ class _Lowering:
         heights: Sequence[int] = range(schedule.rows, 0, -1)
         if isinstance(height, int):
             heights = [height] if tall == tiles else [height, height - 1]
-        looped = schedule.loop_epilogue or self.panels * self.width != self.parts.column.extent or len(heights) > 2
-        results = code.scratch(schedule.rows * self.width, self.parts.a.dtype) if looped else None
+        # The usual tiles finish from their registers. The others go through memory, and share one loop for that.
+        direct = () if schedule.loop_epilogue else heights[:2]
+        is_usual = self.is_full_panel is TRUE and len(direct) == len(heights)
+        results = None if is_usual else code.scratch(schedule.rows * self.width, self.parts.a.dtype)
 
         # The group's tiles each prefetch a part of the next panel, at `pace` elements for each step.
         pace = code.let(ceil_div(self.width, maximum(tiles // self.groups, 1)), self.width + 1)
@@ -212,17 +218,20 @@ class _Lowering:
                 for _ in code.when(inside(rows - count, 1)):
                     points = [self.at_row(top + row) for row in range(count)]
                     sums = self.multiply(points, panel, base, ahead, pace)
-                    for n, (point, totals) in enumerate(zip(points, sums, strict=True)):
-                        if results is None:
-                            self.finish(point, totals, is_full=True)
-                        else:
-                            for lane, total in zip(self.lanes, totals, strict=True):
-                                code.store(results, n * self.width + lane, total)
+                    for is_direct in code.either(self.is_full_panel if count in direct else FALSE):
+                        for n, (point, totals) in enumerate(zip(points, sums, strict=True)):
+                            if is_direct or results is None:
+                                self.finish(point, totals, is_full=True)
+                            else:
+                                for lane, total in zip(self.lanes, totals, strict=True):
+                                    code.store(results, n * self.width + lane, total)
             if results is not None:
+                is_low = inside(rows, direct[-1] if direct else schedule.rows + 1) if heights[len(direct) :] else FALSE
                 for is_full in self.full_or_last_panel():
-                    for row in code.loop(schedule.rows, 0, rows):
-                        stored = [results[row * self.width + lane] for lane in self.lanes]
-                        self.finish(self.at_row(top + row), stored, is_full=is_full)
+                    for _ in code.when(is_low if is_full else TRUE):
+                        for row in code.loop(schedule.rows, 0, rows):
+                            stored = [results[row * self.width + lane] for lane in self.lanes]
+                            self.finish(self.at_row(top + row), stored, is_full=is_full)
 
     def multiply(
         self, points: list[dict[Var, Index]], panel: Tensor, base: Index, ahead: Index, pace: Index

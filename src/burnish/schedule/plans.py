@@ -18,6 +18,7 @@ from burnish.schedule.decisions import Decider, Decision, Pick, following, part_
 from burnish.target import Target
 
 TILES_PER_THREAD = 3  # with fewer, the last would keep the other threads waiting
+LONG_EXTENT = 512  # what a free dimension is taken to be when buffers must fit: short rows fit anyway
 MOST_RECOMPUTED = 1.3  # rows that the first stage computes, for each that it would without tiles
 
 
@@ -101,7 +102,8 @@ def _best_rows(alignment: Alignment, target: Target) -> int:
         counts, tiles = alignment.row_counts(rows), -(-nominal(last) // rows)
         sizes = zip(counts, alignment.links, alignment.stages, strict=False)
         return (
-            sum(count * nominal(link.size) * stage.output.dtype.itemsize for count, link, stage in sizes) <= room
+            sum(count * nominal(link.size, LONG_EXTENT) * stage.output.dtype.itemsize for count, link, stage in sizes)
+            <= room
             and (target.threads == 1 or places * tiles >= TILES_PER_THREAD * target.threads)
             and tiles * min(counts[0], nominal(first)) <= MOST_RECOMPUTED * nominal(first)
         )

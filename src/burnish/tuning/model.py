@@ -1,5 +1,6 @@
 """Tunes a whole model: finds its tasks, lets a scheduler play them, and keeps what the verdict allows."""
 
+import math
 import platform
 import time
 import warnings
@@ -28,7 +29,8 @@ from burnish.tuning.tasks import Task, tasks_of
 from burnish.tuning.verdict import FEWEST_PAIRS, Judge
 
 DEFAULT_SECONDS = 300
-RACE_SHARE = 0.04  # of the time limit, for timing the whole model
+TUNED_BUILD = 1.25  # times the untuned model's: Strassen's weights are larger
+RACE_SHARE = 0.025  # of the time limit, for timing the whole model
 RACE_SECONDS = (0.3, 30)  # at least and at most
 
 
@@ -81,7 +83,7 @@ def tune_model(model: ModelSource, options: Options, tuner: Tuner, start: float)
             history.seed(tasks, sources)
             judge = Judge(program, target) if tasks and _runs_here(target) else None
             race_s = min(max(RACE_SHARE * (limit or DEFAULT_SECONDS / 4), RACE_SECONDS[0]), RACE_SECONDS[1])
-            reserved_s = 1.1 * judge.build_s + max(race_s, (FEWEST_PAIRS + 1) * judge.pair_s) if judge else 0
+            reserved_s = TUNED_BUILD * judge.build_s + max(race_s, (FEWEST_PAIRS + 1) * judge.pair_s) if judge else 0
             left = None if deadline is None else deadline - time.monotonic() - reserved_s
             if left is not None and left <= 0:
                 warnings.warn(f"{limit:g} s is too short to tune this model and check the result", stacklevel=3)
@@ -127,8 +129,7 @@ def _conclude(
             "the model cannot run here on made-up inputs, so only its kernels have been checked", stacklevel=4
         )
     elif winners and judge:
-        end = time.monotonic() + judge.build_s + race_s
-        verdict = judge.judge({task.workload.kernel: task.best for task in winners}, min(end, deadline or end))
+        verdict = judge.judge({task.workload.kernel: task.best for task in winners}, race_s, deadline or math.inf)
         is_kept = verdict.is_right and verdict.speedup > 1
         losers = [task for task in winners if task.name in verdict.losers or not is_kept]
         report.speedup, report.error = verdict.speedup if is_kept else 1.0, verdict.error

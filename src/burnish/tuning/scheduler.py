@@ -28,6 +28,7 @@ from burnish.tuning.tasks import Task
 Callback: TypeAlias = Callable[["TaskScheduler", int, Sequence[Record]], object]
 
 FAILED_ROUNDS = 3  # in a row, that end a task
+BEATEN_ROOFLINE = 0.95  # how near to the true roofline a task that beats the measured one is taken to be
 FIRST_TRIAL_SECONDS = 0.3  # a guess, until a task has had a round
 
 
@@ -110,6 +111,10 @@ class TaskScheduler:
                 each.advance()
         trials, task = self._store(task_id), playing.task
         self._cost_model.update(trials)
+        if task.seconds and task.least_seconds > task.seconds:  # the roofline was measured in a slow moment
+            factor = BEATEN_ROOFLINE * task.seconds / task.least_seconds
+            for other in self.tasks:
+                other.least_seconds *= factor
         if playing.has_improved:
             history.share(task, self.tasks)
         recent = task.rounds[-FAILED_ROUNDS:]

@@ -17,7 +17,7 @@ ATTEMPTS = 200  # to find an untried schedule by chance, before a space counts a
 
 class Search(Protocol):
     def propose(self, task: Task, count: int, cost_model: CostModel) -> Sequence[Decisions]:
-        """Up to `count` schedules that the task has not tried. None ends the task."""
+        """Up to `count` schedules that the task has not tried. An empty list ends the task."""
 
 
 def untried(task: Task, schedules: Iterable[Decisions], count: int | None = None) -> list[Decisions]:

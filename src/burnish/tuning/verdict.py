@@ -69,7 +69,7 @@ class Judge:
 
         return TimedModel(native.build(self._program, self._target, scheduler, "model", None), self._target.threads)
 
-    def judge(self, schedules: Mapping[Kernel, Decisions], deadline: float) -> Verdict:
+    def judge(self, schedules: Mapping[Kernel, Decisions], race_s: float, deadline: float) -> Verdict:
         tuned = self._build(schedules)
         pairs = [pair for feeds, want in self._cases for pair in zip(tuned.session.run(None, feeds), want, strict=True)]
         floats = [(got, want) for got, want in pairs if want.dtype.kind not in "iub"]
@@ -82,7 +82,7 @@ class Judge:
         is_coarse = any(rounds_floats(k) or _has_half_floats(k) for k in kernels)
         if error > (COARSE_TOLERANCE if is_coarse else TOLERANCE) or differing > COARSE_TOLERANCE:
             return Verdict(max(error, differing), is_right=False)
-        timings = self._race(tuned, deadline)
+        timings = self._race(tuned, min(time.monotonic() + race_s, deadline))
 
         def speedup(names: Sequence[str], reverted: frozenset[str] = frozenset()) -> float:
             return geometric_mean(

@@ -91,7 +91,11 @@ class Workers:
         if self._pool is None:
             self._pool = _Pool(self._count, self._timeout_s, self._module)
             self._close = weakref.finalize(self, self._pool.close)
-        return self._pool.threads.submit(self._pool.call, lost, cloudpickle.dumps((function, arguments)))
+        return self._pool.threads.submit(self._call, self._pool, lost, cloudpickle.dumps((function, arguments)))
+
+    def _call(self, pool: "_Pool", lost: Callable[[bool, str], R], message: bytes) -> R:
+        """A method, so that a job keeps the workers from being collected, and so closed, before it is done."""
+        return pool.call(lost, message)
 
     def close(self) -> None:
         if self._pool is not None:

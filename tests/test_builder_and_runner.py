@@ -1,0 +1,153 @@
+"""Real worker processes, real builds and real runs."""
+
+import os
+import random
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from fakes import layers
+from models import convnet, dense, encoder, normal, parse
+
+import burnish
+from burnish import tuning
+
+
+@pytest.fixture(scope="module")
+def task():
+    return tuning.extract_tasks(layers(24, 40))[0]
+
+
+@pytest.fixture(scope="module")
+def job(task):
+    return tuning.BuildJob(task.workload, task.space.default)
+
+
+def with_format(function, output_format="so"):
+    function.output_format = output_format
+    return function
+
+
+def from_c(body):
+    """A build function that ignores the objects, and makes a kernel of `body`, in which `y` is the output."""
+    source = (
+        f"int f(float **arguments) {{ float *y = arguments[0]; {body}; return 0; }} void *burnish_functions[] = {{f}};"
+    )
+    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o"]
+    return with_format(lambda output, _: subprocess.run([*command, output], input=source.encode(), check=True))
+
+
+def test_two_builders_keep_their_own_functions(job):
+    def writing(word):
+        return with_format(lambda output, objects: Path(output).write_text(f"{word} {os.getpid()}"), word)
+
+    with tuning.LocalBuilder(1, build_func=writing("a")) as a, tuning.LocalBuilder(1, build_func=writing("b")) as b:
+        futures = [builder.build(job) for builder in (a, b, a, b)]
+        artifacts = [future.result().artifact for future in futures]
+    words, pids = zip(*(artifact.content.decode().split() for artifact in artifacts), strict=True)
+    assert list(words) == [artifact.output_format for artifact in artifacts] == ["a", "b", "a", "b"]
+    assert len({*pids, str(os.getpid())}) == 3
+    assert not any(Path("/proc", pid).exists() for pid in pids)
+
+
+def test_a_build_that_fails_hangs_or_crashes_costs_one_candidate(job, tmp_path):
+    def misbehave(output, objects):
+        (tmp_path / str(turn := len(os.listdir(tmp_path)))).touch()
+        [lambda: 1 / 0, os.abort, lambda: None, lambda: Path(output).touch(), lambda: time.sleep(600)][turn]()
+
+    with tuning.LocalBuilder(1, build_func=with_format(misbehave)) as builder:
+        results = [builder.build(job).result() for _ in range(4)]
+    with tuning.LocalBuilder(1, timeout=2, build_func=misbehave) as builder:
+        results.append(builder.build(job).result())
+    assert [(result.failure, result.message) for result in results] == [
+        ("build", "ZeroDivisionError: division by zero"),
+        ("build", "the worker ended: Aborted"),
+        ("build", "the build function did not write its output"),
+        (None, ""),
+        ("build timeout", "it took more than 2 s"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("build_func", "message"),
+    [
+        ("tarr", "did you mean 'tar'"),
+        (lambda output, objects: None, "output_format"),
+        ("os:nothing", "cannot import"),
+        (with_format(lambda *_, lock=threading.Lock(): None), "cannot be sent"),  # noqa: B008
+    ],
+)
+def test_a_bad_build_function_is_refused_at_once(build_func, message):
+    with pytest.raises(burnish.OptionError, match=message):
+        tuning.LocalBuilder(build_func=build_func)
+
+
+@pytest.mark.parametrize("as_notebook", [False, True])
+def test_a_script_needs_no_main_guard(tmp_path, as_notebook):
+    """A notebook's main module, like that of `python -c`, has no file."""
+    onnx.save(dense(), tmp_path / "m.onnx")
+    (tmp_path / "script.py").write_text(
+        script := """
+import multiprocessing, burnish
+multiprocessing.set_start_method("spawn")
+word = "from main"
+write = lambda output, objects: open(output, "w").write(word)
+write.output_format = "txt"
+task, = burnish.tuning.extract_tasks("m.onnx")
+job = burnish.tuning.BuildJob(task.workload, task.best)
+print(burnish.tuning.LocalBuilder(1, build_func=write).build(job).result().artifact.content)
+"""
+    )
+    command = [sys.executable, *(["-c", script] if as_notebook else ["script.py"])]
+    assert subprocess.run(command, cwd=tmp_path, capture_output=True, check=True).stdout == b"b'from main'\n"
+
+
+def test_the_runner_types_each_failure_and_goes_on(task, job):
+    good = tuning.build_candidate(job).artifact
+
+    def outcome(runner, candidate):
+        if isinstance(candidate, str):
+            candidate = tuning.build_candidate(job, from_c(candidate)).artifact
+        result = runner.run(tuning.RunJob(task.workload, candidate, good, good)).result()
+        return result.failure or (result.seconds > 0 < result.speedup)
+
+    candidates = ["*(volatile int *)0 = 1", "y[0] = 1", "", "return 1", replace(good, content=b"junk"), good]
+    with tuning.LocalRunner() as runner:
+        outcomes = [outcome(runner, each) for each in (*candidates, tuning.build_candidate(job, "tar").artifact)]
+    assert outcomes == ["run", "wrong answer", "wrong answer", "run", "load", True, True]
+    with tuning.LocalRunner(timeout=2) as runner:
+        assert outcome(runner, "for (;;)") == "run timeout"
+
+
+def test_a_small_error_or_a_write_past_the_end_is_a_wrong_answer():
+    def built(text, factor):
+        (task,) = tuning.extract_tasks(
+            parse(f"g (float[{text}] x) => (y) <float c = {{{factor}}}> {{ y = Mul(x, c) }}")
+        )
+        return task.workload, tuning.build_candidate(tuning.BuildJob(task.workload, task.best)).artifact
+
+    workload, good = built(64, 3)
+    longer = replace(built(72, 3)[1], entries=good.entries)
+    for candidate, message in [(built(64, 3.003)[1], "its error is 1.0e-03"), (longer, "wrote where it should not")]:
+        assert message in tuning.run_candidate(tuning.RunJob(workload, candidate, good, good)).message
+
+
+def quantised():
+    text = """g (float[9, 40] x) => (y) { q, scale, zero = DynamicQuantizeLinear(x)
+        sums = MatMulInteger(q, w, zero)  f = Cast<to=1>(sums)  s = Mul(f, scale)  root = Sqrt(s)  y = Log(root) }"""
+    return parse(text, w=(normal(40, 24) * 40).astype(np.int8))
+
+
+@pytest.mark.parametrize("model", [convnet, encoder, quantised])
+def test_random_schedules_of_every_family_pass_the_check(model):
+    for task in tuning.extract_tasks(model()):
+        schedules = task.space.default, task.space.random(random.Random(0))
+        good, other = (tuning.build_candidate(tuning.BuildJob(task.workload, each)).artifact for each in schedules)
+        result = tuning.run_candidate(tuning.RunJob(task.workload, other, good, good))
+        assert (result.failure, result.message) == (None, ""), task

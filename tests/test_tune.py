@@ -1,0 +1,190 @@
+"""Tuning a whole model, from Python and from the command line."""
+
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import onnx
+import pytest
+from fakes import Fake, layers
+from models import assert_same, normal, reference
+
+import burnish
+from burnish import tuning
+from burnish.cli.arguments import seconds_of
+from burnish.model import manifest_of
+from burnish.tuning import verdict
+from burnish.tuning.space import key_of
+
+MODEL, FEEDS = layers(64, 96, 32), {"x0": normal(40, 64)}
+BURNISH = [sys.executable, "-m", "burnish"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    onnx.save(MODEL, "model.onnx")
+
+
+def run(*arguments):
+    return subprocess.run([*BURNISH, *arguments], capture_output=True, text=True, check=True)
+
+
+def short_tiles(work, schedule):
+    return schedule.get("contraction.rows", 1) * 1e-5
+
+
+def rows_of(compiled):
+    return [(kernel.source, kernel.schedule.get("contraction.rows", 1)) for kernel in manifest_of(compiled).kernels]
+
+
+def in_the_model(monkeypatch, *ratios):
+    """Makes up the time of each tuned kernel within the model, where the untuned ones take 1."""
+    names = [f"kernel_{n}_contraction" for n in range(2)]
+    turn = [dict.fromkeys(names, 1.0), dict(zip(names, ratios, strict=True))]
+    monkeypatch.setattr(verdict.Judge, "_race", lambda *_: [[turn]])
+
+
+def test_compile_and_sessions_follow_what_was_tuned(monkeypatch):
+    in_the_model(monkeypatch, 0.5, 0.5)
+    burnish.InferenceSession("model.onnx")
+    report = burnish.tune("model.onnx", trials=64, scheduler="round-robin", **Fake(short_tiles).parts)
+    assert (report.trials, report.speedup, report.interrupted) == (64, 2, False)
+    compiled = burnish.compile(MODEL)
+    assert rows_of(compiled) == [("database", 1)] * 2
+    assert_same(compiled.session().run(None, FEEDS), reference(MODEL, FEEDS))
+    assert {source for source, _ in rows_of(burnish.compile(MODEL, db="NONE"))} == {"default"}
+    session = burnish.InferenceSession("model.onnx")._variants._general
+    assert [kernel.source for kernel in session._handle.library.manifest.kernels] == ["database"] * 2
+
+
+@pytest.mark.parametrize(("ratios", "kept"), [((0.5, 1.1), [True, False]), ((1.2, 1.1), [False, False])])
+def test_a_loss_in_the_model_is_not_kept(monkeypatch, ratios, kept):
+    in_the_model(monkeypatch, *ratios)
+    burnish.tune(MODEL, trials=64, scheduler="round-robin", **Fake(short_tiles).parts)
+    assert [rows == 1 for _, rows in rows_of(burnish.compile(MODEL))] == kept
+
+
+def test_a_wrong_model_is_not_kept(monkeypatch):
+    build = verdict.Judge._build
+    other = layers(64, 96, 32)
+    other.graph.initializer[0].raw_data = normal(64, 96, seed=1).tobytes()
+
+    def with_other_weights(judge, schedules):
+        if schedules:
+            judge._program = burnish.pipeline.plan(other, burnish.options.Options())
+        return build(judge, schedules)
+
+    monkeypatch.setattr(verdict.Judge, "_build", with_other_weights)
+    with pytest.warns(UserWarning, match="differs from the untuned"):
+        burnish.tune(MODEL, trials=32, scheduler="round-robin", **Fake(short_tiles).parts)
+    assert [rows for _, rows in rows_of(burnish.compile(MODEL))] == [
+        rows for _, rows in rows_of(burnish.compile(MODEL, db="NONE"))
+    ]
+
+
+def test_the_whole_model_is_really_raced():
+    report = burnish.tune(MODEL, trials=16, time_limit=12, **Fake(short_tiles).parts)
+    assert report.speedup >= 1 and report.error < 1e-5
+
+
+def test_what_cannot_work_is_said_at_once(tmp_path):
+    (tmp_path / "bad.db").write_bytes(b"SQLite format 3\0" + bytes(200))
+    with pytest.raises(burnish.RecordsError, match=r"bad\.db"):
+        burnish.tune(MODEL, db="bad.db")
+    assert (tmp_path / "bad.db").read_bytes() == b"SQLite format 3\0" + bytes(200)
+    with pytest.raises(burnish.OptionError, match="cannot run on this machine"):
+        burnish.tune(MODEL, target="x86-64" if os.uname().machine == "aarch64" else "aarch64-linux")
+    with pytest.raises(burnish.OptionError, match="did you mean 'threads'"):
+        burnish.tune(MODEL, thread=2)
+    with pytest.raises(burnish.BuildError, match="no kernel could be measured: build: as planned"):
+        burnish.tune(MODEL, **Fake(lambda *_: "build").parts)
+    with pytest.warns(UserWarning, match="too short"):
+        assert burnish.tune(MODEL, time_limit=1e-3).trials == 0
+
+
+def test_the_examples_in_the_docs_run():
+    (code,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/tuning.md").read_text(), re.DOTALL)
+    exec(code, names := {"__name__": "__main__"})
+    assert names["report"].trials == 6
+    assert [len(task.trials) for task in names["scheduler"].tasks] == [3, 3]
+
+
+def test_two_tuners_share_a_database_and_compile_says_what_it_used():
+    command = [*BURNISH, "tune", "model.onnx", "--trials", "20", "--scheduler", "round-robin", "--time", "1h", "--json"]
+    tuners = [subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) for _ in range(2)]
+    for report, progress in [tuner.communicate() for tuner in tuners]:
+        assert json.loads(report)["trials"] == 20 and not any(
+            task["run_errors"] for task in json.loads(report)["tasks"]
+        )
+        assert re.match(r"\[0:\d\d, \d+:\d\d left\] kernel_0_contraction: .* 16 trials\n", progress)
+    assert json.loads(run("inspect", "data/burnish/tuning.db", "--json").stdout)["trials"] == 40
+    assert (
+        "2 from the database, 0 from the hub, 0 from the defaults" in run("compile", "model.onnx", "-o", "m.so").stderr
+    )
+
+
+def children_of(pid):
+    return [int(child) for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()]
+
+
+def is_alive(pid):
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
+def test_ctrl_c_and_kill_leave_no_worker_and_the_next_run_resumes():
+    stored = []
+    for how in (signal.SIGINT, signal.SIGKILL):
+        command = [*BURNISH, "tune", "model.onnx", "--time", "10m", "--db", "t.db"]
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, process_group=0
+        ) as tuner:
+            assert "16 trials" in tuner.stderr.readline()
+            workers = children_of(tuner.pid)
+            os.killpg(tuner.pid, how)
+            report, errors = tuner.communicate()
+        if how == signal.SIGINT:
+            assert tuner.returncode == 0 and "interrupted after" in report and "Traceback" not in errors
+        while any(map(is_alive, workers)):
+            time.sleep(0.05)
+        with tuning.Database(Path("t.db")) as database:
+            stored.append([(r.work.text, key_of(r.schedule)) for r in database.records() if r.default is None])
+    assert len(workers) > 1 and len(stored[0]) >= 16 and len(set(stored[1])) == len(stored[1]) >= len(stored[0]) + 16
+
+
+def test_compile_tunes_without_a_database_and_draws_on_a_terminal():
+    reader, terminal = pty.openpty()
+    command = [*BURNISH, "compile", "model.onnx", "-o", "m.so", "--tune", "15s", "--db", "NONE"]
+    with subprocess.Popen(command, stderr=terminal, env=os.environ | {"TERM": "xterm", "COLUMNS": "130"}) as process:
+        os.close(terminal)
+        shown = b""
+        with suppress(OSError):
+            while chunk := os.read(reader, 65536):
+                shown += chunk
+    os.close(reader)
+    assert process.returncode == 0 and all(word in shown for word in (b"GFLOP/s", b" left", b"from record files"))
+    assert_same(burnish.load("m.so").session().run(None, FEEDS), reference(MODEL, FEEDS))
+    assert not Path("data").exists()
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("90", 90), ("1.5m", 90), ("1h30m", 5400), ("2m5s", 125)])
+def test_durations(text, seconds):
+    assert seconds_of(text, "--time") == seconds
+
+
+@pytest.mark.parametrize("text", ["soon", "0", "-5m", ""])
+def test_a_bad_duration_is_wrong_usage(text):
+    done = subprocess.run(
+        [*BURNISH, "tune", "model.onnx", f"--time={text}"], capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 2 and "is not a duration" in done.stderr
