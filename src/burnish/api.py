@@ -39,7 +39,7 @@ def compile(
         threads: The count to schedule for, and the sessions' default. Default: the usable cores.
         name: The prefix of every exported C symbol.
         custom_ops: The user's operators, by "domain.OpType", written with `burnish.expr`.
-        exact: Computes every convolution as a direct sum, with no Winograd transform.
+        exact: Computes convolutions and products as direct sums, without Winograd's or Strassen's method.
         db: The tuning database, or "NONE". Default: the user's.
         records: Record files, which count after the database.
         hub: The folder or URL of pre-tuned records, or "NONE". Default: those that come with burnish.

@@ -53,7 +53,7 @@ def _options(
     target: Annotated[str, typer.Option(help="The CPU to compile for.")] = "native",
     threads: Annotated[int | None, typer.Option(min=1, help="Threads to use.", show_default="the usable cores")] = None,
     name: Annotated[str, typer.Option(help="The prefix of every exported C symbol.")] = "model",
-    exact: Annotated[bool, typer.Option("--exact", help="Compute convolutions as direct sums: no Winograd.")] = False,
+    exact: Annotated[bool, typer.Option("--exact", help="Only direct sums: no Winograd or Strassen.")] = False,
     db: Annotated[
         str | None, typer.Option(metavar="FILE|NONE", help="The tuning database.", show_default="yours")
     ] = None,
