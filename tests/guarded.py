@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import random
 from dataclasses import replace
+from itertools import accumulate
 from unittest import mock
 
 import numpy as np
@@ -11,7 +12,14 @@ import numpy as np
 from burnish.backends import native
 from burnish.graph import kernels
 from burnish.ir.graph import Port
+from burnish.ir.index import ceil_div
+from burnish.ir.loops import Function
 from burnish.ir.program import Arena
+from burnish.linking.build_functions import find_build_function
+from burnish.measuring.artifact import build_artifact
+from burnish.measuring.bench import Bench
+from burnish.measuring.harness import Harness, Loaded
+from burnish.measuring.workload import size_at
 from burnish.model import CompiledModel
 from burnish.options import Options
 from burnish.pipeline import plan
@@ -20,7 +28,7 @@ from burnish.runtime.signature import DTYPE_CODES
 from burnish.schedule.contraction import ContractionSchedule
 from burnish.schedule.decisions import following
 from burnish.schedule.nest import NestSchedule
-from burnish.schedule.plans import Plan, default_plan, make_plan
+from burnish.schedule.plans import Plan, default_plan, lower, make_plan
 from burnish.schedule.row import RowSchedule
 from burnish.target import find_target
 
@@ -78,9 +86,44 @@ def plain_scheduler(kernel, target):
     return Plan(kernel.stages, (NestSchedule(),) * len(kernel.stages), None, {}, {})
 
 
-def run_guarded(model, feeds, scheduler=default_plan, target=None):
+def _planned(model):
     with mock.patch.object(kernels, "SMALLEST_LINK_BYTES", 0):  # so that small models have chains too
-        program = plan(model, Options())
+        return plan(model, Options())
+
+
+class _GuardedBench(Bench):
+    def _memory(self, use, size):
+        self._working[use] = guarded_array((size,), np.dtype(np.uint8), at_end=True)[0]
+        return self._working[use]
+
+
+def check_working_memory(model, feeds, scheduler):
+    """Runs each kernel alone, with a guard page after each temporary and canaries after each scratch tensor."""
+
+    def sizes_of(function):
+        return [tensor.size * tensor.dtype.itemsize for tensor in function.scratch]
+
+    def spaced(function):
+        return list(accumulate((ceil_div(size, 64) * 64 + 256 for size in sizes_of(function)), initial=0))
+
+    program, target = _planned(model), find_target("native", 3)
+    symbols, link = program.graph.symbols, find_build_function("default", target.architecture)
+    given = {n: size for p in program.graph.inputs for n, size in zip(p.tensor.shape, feeds[p.name].shape, strict=True)}
+    sizes = {symbol: given[symbol] for symbol in symbols}
+    for kernel in program.kernels:
+        with mock.patch.object(Function, "scratch_offsets", property(spaced)):
+            lowered = lower(kernel, scheduler(kernel, target))
+            bench = _GuardedBench(kernel, sizes, Harness(1, 0), Loaded(build_artifact(lowered, symbols, target, link)))
+        written = np.flatnonzero(bench._working["scratch"] != CANARY)
+        for function in lowered.functions:
+            for start, size in zip(spaced(function), sizes_of(function), strict=False):
+                written = written[(written < size_at(start, sizes)) | (written >= size_at(start + size, sizes))]
+        assert not written.size
+        assert np.isfinite(bench._expected[: size_at(kernel.parameters[0].size, sizes)]).all()  # no canary was read
+
+
+def run_guarded(model, feeds, scheduler=default_plan, target=None):
+    program = _planned(model)
     graph = program.graph
     exposed = tuple(Port(tensor.name, tensor) for tensor in program.arena.slots)
     program = replace(program, graph=replace(graph, outputs=graph.outputs + exposed), arena=Arena())

@@ -5,11 +5,12 @@ from html.parser import HTMLParser
 import numpy as np
 import onnx
 import pytest
-from models import dense, normal
+from models import dense, normal, parse
 from typer.testing import CliRunner
 
 from burnish import tuning
 from burnish.cli.commands import app
+from burnish.measuring.roofline import Roofline
 
 NAME = '</td><script>alert("x")</script>\x1b[31m & [bold]'
 
@@ -66,3 +67,12 @@ def test_names_stay_text_and_the_page_needs_no_other_file(tmp_path):
     assert "script" not in tags and links == ["#kernel_0_contraction"]
     assert f"MatMul node {NAME!r}" in texts
     assert "[bold]" in table and "\x1b" not in table
+
+
+def test_the_roofline_counts_the_weights_that_an_algorithm_swells():
+    conv = parse("g (float[1, 64, 8, 8] x) => (y) { y = Conv<pads=[1, 1, 1, 1]>(x, w) }", w=normal(64, 64, 3, 3))
+    (cost,) = tuning.extract_tasks(conv)[0].workload.costs
+    channels = 64 * 64
+    assert Roofline(1, 1e30, 1e30).limit(cost) == (4 * 36 * channels * 2, "compute")  # 4 tiles of F(4x4)
+    assert Roofline(1e30, 1, 1e30).limit(cost) == (9 * channels * 4, "memory")  # the direct sum
+    assert Roofline(8, 1, 1e30).limit(cost)[0] == 16 * channels * 4  # F(2x2), where its two limits meet

@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
-from guarded import run_guarded, scheduled_as
+from guarded import check_working_memory, run_guarded, scheduled_as
 from models import assert_same, normal, parse, reference
 
 import burnish
+from burnish.ir.index import nominal
 from burnish.model import manifest_of
+from burnish.schedule.plans import default_plan
 
 
 def attention(shape, mask="masked = Add(scaled, mask)"):
@@ -70,6 +72,34 @@ def test_convolution_and_pooling():
 def test_winograd(axes):
     model = parse("g (float[1, 64, 18, 15] x) => (y) { y = Conv(x, w) }", w=normal(64, 64, 3, 3) / 24)
     check(model, {"x": normal(1, 64, 18, 15)}, axes, 3, 3)
+
+
+@pytest.mark.parametrize("axes", [0, 2])
+def test_working_memory_is_not_overrun(axes):
+    conv = parse("g (float[n, 19, h, w] x) => (y) { y = Conv<pads=[1, 1, 1, 1]>(x, k) }", k=normal(21, 19, 3, 3))
+    product = parse("g (float[49, 258] x) => (y) { y = MatMul(x, w) }", w=normal(258, 262))
+    for model, feeds in [
+        (attention("b, n"), attention_feeds(2, 19)),
+        (bottleneck("2, 5, 13, 11", "pads=[1, 1, 1, 1]"), {"x": normal(2, 5, 13, 11)}),
+        (conv, {"x": normal(2, 19, 7, 9)}),
+        (product, {"x": normal(49, 258)}),
+    ]:
+        decisions = {"tile_axes": axes, "tile_rows": 3, "winograd": 4, "strassen": 1}
+        check_working_memory(model, feeds, scheduled_as(decisions, []))
+
+
+@pytest.mark.parametrize("length", [50, 64])
+def test_a_free_batch_of_one_has_work_for_every_thread(length):
+    for task in burnish.tuning.extract_tasks(attention(f"b, {length}"), threads=2):
+        tiles = default_plan(task.workload.kernel, task.workload.target).tiles
+        assert nominal(tiles.task.extent, unknown=1) >= 6
+
+
+@pytest.mark.parametrize("name", ["p0", "p1", "p2"])
+def test_a_dimension_may_be_named_like_a_tiles_symbol(name):
+    text = f"g (float[1, 8, h, {name}] x) => (y) {{ a = Conv<pads=[1, 2, 1, 1]>(x, w)  y = Conv(a, v) }}"
+    model, feeds = parse(text, w=normal(8, 8, 2, 3), v=normal(8, 8, 1, 1)), {"x": normal(1, 8, 9, 7)}
+    assert_same(burnish.compile(model).session().run(None, feeds), reference(model, feeds))
 
 
 def test_attention_of_any_length_is_tiled_by_default():

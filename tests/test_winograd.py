@@ -66,3 +66,18 @@ def test_exact_keeps_an_infinity_within_its_window():
     model, x = residual_block("1, 64, 16, 16", 64), normal(1, 64, 16, 16)
     x[0, 0, 5, 5] = np.inf
     assert points(check(model, {"x": x}, exact=True)) == 0
+    (got,) = burnish.InferenceSession(model, exact=True).run(None, {"x": x})
+    assert np.isfinite(got[:, :, 7:, 7:]).all()
+
+
+@pytest.mark.parametrize("after", ["Sqrt", "Floor", "Cast<to=6>"])
+def test_zeros_and_whole_numbers_stay_exact_where_it_matters(after):
+    text = f"g (float[1, 32, 20, 20] x) => (y) {{ c = Conv<pads=[1, 1, 1, 1]>(x, w)  y = {after}(c) }}"
+    check(parse(text, w=np.float32(normal(32, 32, 3, 3) > 1)), {"x": np.float32(normal(1, 32, 20, 20) > 2.5)})
+
+
+def test_the_epilogue_may_read_the_padded_input():
+    text = """g (float[1, 32, 20, 20] x) => (y)
+        <int64[8] pads = {0, 0, 1, 1, 0, 0, 1, 1}, int64[2] a = {1, 1}, int64[2] b = {-1, -1}, int64[2] axes = {2, 3}> {
+        p = Pad(x, pads)  c = Conv(p, w)  s = Slice(p, a, b, axes)  y = Add(c, s) }"""
+    assert points(check(parse(text, w=normal(32, 32, 3, 3)), {"x": normal(1, 32, 20, 20)})) == 36

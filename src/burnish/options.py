@@ -38,4 +38,8 @@ class Options:
             raise OptionError(f"there is no option {name!r}", fix=suggest(name, known))
         if isinstance(given.get("records"), str | os.PathLike):
             given["records"] = [given["records"]]
+        records = given.get("records") or ()
+        for place in (given.get("db"), given.get("hub"), *(records if isinstance(records, Sequence) else [records])):
+            if not isinstance(place, str | os.PathLike | None):
+                raise OptionError(f"`db`, `hub` and `records` take paths, not {place!r}")
         return cls(**{name: value for name, value in given.items() if value is not None})

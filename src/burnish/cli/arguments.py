@@ -14,6 +14,7 @@ from burnish.comparison.accuracy import made_up_inputs
 from burnish.comparison.engines import Feeds
 from burnish.model import CompiledModel
 from burnish.options import Options
+from burnish.records.database import is_database
 from burnish.runtime.elf import is_elf
 from burnish.runtime.library import LibraryFile
 
@@ -96,6 +97,8 @@ def seconds_of(duration: str | None, flag: str) -> float | None:
 
 
 def refuse_overwriting(output: Path, *sources: Path, flag: str = "--output") -> None:
+    if is_database(output):
+        raise typer.BadParameter(f"writing there would destroy the database {output}", param_hint=flag)
     for source in sources:
         if output.exists() and source.exists() and output.samefile(source):
             raise typer.BadParameter(f"writing there would destroy {source}", param_hint=flag)

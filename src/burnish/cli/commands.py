@@ -62,7 +62,7 @@ def compile_command(
 ) -> None:
     """Compile a model into a library, and write its C header beside it."""
     start = time.perf_counter()
-    refuse_overwriting(output, model)
+    refuse_overwriting(output, model, *map(Path, options.records))
     check_export(output, build_func)
     with tempfile.TemporaryDirectory(prefix="burnish-") as folder:
         if seconds := seconds_of(tune, "--tune"):
@@ -75,7 +75,8 @@ def compile_command(
     result.export_library(output, build_func)
     manifest = manifest_of(result)
     print(reports.schedule_sources(manifest), file=sys.stderr)
-    summary = f"{len(manifest.kernels)} kernels for {manifest.target}, {output.stat().st_size / 1e6:.1f} MB"
+    count = len(manifest.kernels)
+    summary = f"{count} kernel{'s' * (count != 1)} for {manifest.target}, {output.stat().st_size / 1e6:.1f} MB"
     print(
         f"wrote {output} and {output.with_suffix('.h')}: {summary}, {time.perf_counter() - start:.1f} s",
         file=sys.stderr,

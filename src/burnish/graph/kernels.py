@@ -12,7 +12,7 @@ from burnish.graph.axes import rename_axes
 from burnish.graph.fusion import is_padding
 from burnish.graph.tiling import alignments, is_dense
 from burnish.graph.winograd import find_convolution
-from burnish.ir.expr import Fault, Tensor
+from burnish.ir.expr import Cast, Expr, Fault, Op, Tensor
 from burnish.ir.graph import Graph, Stage, conditions
 from burnish.ir.index import nominal
 from burnish.ir.node import Node, find
@@ -22,6 +22,8 @@ from burnish.ir.program import Call, Kernel, Program
 LONGEST_CHAIN = 4
 SMALLEST_LINK_BYTES = 64 * 1024  # less stays in the cache anyway
 MOST_CHAIN_WEIGHT_BYTES = 512 * 1024  # every tile reads them all
+
+_TOUCHY = frozenset({"sqrt", "log", "floor", "ceil", "round", "rem", "mod", "eq"})
 
 
 def extract_kernels(graph: Graph, exact: bool) -> Program:
@@ -48,8 +50,9 @@ def _continues(chain: tuple[Stage, ...], stage: Stage, exact: bool) -> bool:
     if stage.region is not chain[-1].region or stage.family == "scatter" or not is_dense(chain[-1]):
         return False
     if not exact and (find_convolution(stage) or find_convolution(chain[-1])):
-        convolution = find_convolution(stage)
-        return bool(convolution and convolution.pixel.tensor is link and not chain[1:] and is_padding(chain[0].body))
+        # Winograd's method does without the padded tensor, so the epilogue must not read it.
+        convolution, loads = find_convolution(stage), [load for load in stage.loads if load.tensor is link]
+        return bool(convolution and loads == [convolution.pixel] and not chain[1:] and is_padding(chain[0].body))
     longer = (*chain, stage)
     weights = {tensor for each in longer for tensor in each.inputs if tensor.role == "constant"}
     return (
@@ -65,6 +68,15 @@ def _bytes(tensor: Tensor) -> int:
     return nominal(tensor.size) * tensor.dtype.itemsize
 
 
+def _is_touchy(stage: Stage) -> bool:
+    """Whether a sum that is nearly zero, or nearly whole, would give a NaN or a jump where the exact one does not."""
+    users = [node for node in find(Expr, stage.body) if not set(stage.reductions).isdisjoint(node.descendants)]
+    return any(
+        node.name in _TOUCHY if isinstance(node, Op) else isinstance(node, Cast) and node.dtype.kind in "iub"
+        for node in users
+    )
+
+
 def _call(chain: Sequence[Stage], exact: bool) -> Call:
     written = [stage.output for stage in chain]
     inputs = dict.fromkeys(tensor for stage in chain for tensor in stage.inputs if tensor not in written)
@@ -78,6 +90,8 @@ def _call(chain: Sequence[Stage], exact: bool) -> Call:
     names: dict[Node, Node] = dict([*tensors.items(), *((fault, Fault(str(n))) for n, fault in enumerate(faults))])
     stages = tuple(replace(rename_axes(stage.substitute(names)), origins=(), region=None) for stage in chain)
     has_shortcut = find_convolution(stages[-1]) or (not stages[1:] and strassen.suits(stages[0]))
-    kernel = Kernel(stages, tuple(tensors[tensor] for tensor in arguments), exact or not has_shortcut)
+    kernel = Kernel(
+        stages, tuple(tensors[tensor] for tensor in arguments), exact or not has_shortcut or _is_touchy(stages[-1])
+    )
     origins = tuple(dict.fromkeys(origin for stage in chain for origin in stage.origins))
     return Call(kernel, arguments, tuple(fault.message for fault in faults), origins, chain[-1].region)

@@ -37,6 +37,7 @@ class InferenceSession:
         *,
         disabled_optimizers: Iterable[str] | None = None,
         custom_ops: Mapping[str, Any] | None = None,
+        exact: bool = False,
     ) -> None:
         from burnish.cache.models import CachedModel
         from burnish.inference.variants import Variants
@@ -51,7 +52,8 @@ class InferenceSession:
         dims, threads = self._settings._dims, thread_count(self._settings)
         model = CachedModel(path_or_bytes, use_cache=not custom_ops)  # no digest can tell what a function will do
         self._inputs = {declared.name: declare_input(declared, dims) for declared in model.summary.inputs}
-        self._variants = Variants(model, Options(dims, threads=threads, custom_ops=custom_ops or {}), self._inputs)
+        options = Options(dims, threads=threads, custom_ops=custom_ops or {}, exact=exact)
+        self._variants = Variants(model, options, self._inputs)
         self._metadata = ModelMetadata(**model.summary.metadata)
         self._outputs = [describe_value(declared, dims) for declared in model.summary.outputs]
         if compiled := self._variants.outputs:

@@ -71,9 +71,13 @@ class Atom(Symbolic):
     """A factor of a polynomial's terms."""
 
     @cached_property
-    def order(self) -> tuple[int, str]:
-        """Sorts an atom after those that its range depends on."""
-        return self.depth, repr(self)
+    def order(self) -> tuple[int, str, str]:
+        """Sorts an atom after those that its range depends on. Names alone could tie: the model chooses some."""
+        return self.depth, self.label, " ".join(f"{type(s).__name__}{s.low}:{s.high}" for s in find(Symbol, self))
+
+    @property
+    def label(self) -> str:
+        return self.text
 
 
 Index: TypeAlias = int | Symbolic
@@ -110,9 +114,9 @@ class Var(Ranged):
     def spell(self) -> str:
         return self.name
 
-    @cached_property
-    def order(self) -> tuple[int, str]:
-        return self.depth, f"{self.name}<{self.extent}"
+    @property
+    def label(self) -> str:
+        return f"{self.name}<{self.extent}"
 
     @cached_property
     def depth(self) -> int:

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from statistics import geometric_mean
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from burnish.ir.scalars import FLOAT32
 from burnish.linking.build_functions import find_build_function
 from burnish.measuring.artifact import build_artifact
 from burnish.measuring.harness import LONGEST_CYCLE_BYTES, Bound, Harness, Loaded, Role, allocate
-from burnish.measuring.workload import Cost, bytes_at
+from burnish.measuring.workload import Cost, Workload, bytes_at
 from burnish.schedule.code import Code, lane_of
 from burnish.schedule.plans import Lowered
 from burnish.target import Target
@@ -31,13 +32,19 @@ class Roofline:
     weight_bytes_per_s: float  # from wherever a model of this size keeps them
     cache_bytes_per_s: float
 
-    def least_seconds(self, cost: Cost) -> float:
-        return max(self.limits(cost).values())
+    def least_seconds(self, workload: Workload) -> float:
+        return geometric_mean(self.limit(cost)[0] or 1e-12 for cost in workload.costs)
 
-    def limits(self, cost: Cost) -> dict[str, float]:
-        memory = cost.weight_bytes / self.weight_bytes_per_s
-        cache = (cost.weight_bytes + cost.other_bytes) / self.cache_bytes_per_s
-        return {"compute": cost.least_flop / self.flop_per_s, "memory": max(memory, cache)}
+    def limit(self, cost: Cost) -> tuple[float, str]:
+        """The least seconds by any algorithm, and whether "compute" or "memory" sets them."""
+        return min(
+            max(
+                (flop / self.flop_per_s, "compute"),
+                (weights / self.weight_bytes_per_s, "memory"),
+                ((weights + cost.other_bytes) / self.cache_bytes_per_s, "memory"),
+            )
+            for flop, weights in cost.ways
+        )
 
 
 def measure_roofline(harness: Harness, target: Target) -> Roofline:

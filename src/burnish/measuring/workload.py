@@ -9,13 +9,13 @@ from statistics import geometric_mean
 from typing import TypeAlias
 
 from burnish.graph.families import contraction_operands, unconverted
-from burnish.graph.winograd import find_convolution
 from burnish.ir.expr import Op, Tensor
 from burnish.ir.graph import Graph, Stage, enclosing
 from burnish.ir.index import MAX_EXTENT, Index, Symbol, extents, product
 from burnish.ir.node import find, substitute
 from burnish.ir.program import Kernel, Program
 from burnish.schedule.families import expanded
+from burnish.schedule.plans import algorithms
 from burnish.target import Target
 
 Sizes: TypeAlias = Mapping[Symbol, int]
@@ -23,15 +23,14 @@ Sizes: TypeAlias = Mapping[Symbol, int]
 SAMPLE_SIZES = (1, 16, 128, 512)  # of a dimension with no upper bound; with one, they are spread alike over its range
 MOST_SAMPLE_FLOP = 4e9  # a larger size is left out, if there is a smaller
 MOST_SAMPLE_BYTES = 256e6
-WINOGRAD_SAVING, STRASSEN_SAVING = 4, 8 / 7
 
 
 @dataclass(frozen=True, slots=True)
 class Cost:
     flop: float  # of the direct sum, with each other operation counted as one
-    least_flop: float  # in float32 multiplications and additions, by the best algorithm
     weight_bytes: float
     other_bytes: float
+    ways: tuple[tuple[float, float], ...]  # for each algorithm, its float32 operations and its weights' bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,10 +46,13 @@ class Workload:
         return [dict(zip(self.symbols, sample, strict=True)) for sample in self.samples]
 
     @property
-    def cost(self) -> Cost:
+    def costs(self) -> list[Cost]:
+        return [cost_of(self.kernel, sizes) for sizes in self.sizes]
+
+    @property
+    def flop(self) -> float:
         """Like a time, it is the geometric mean over the samples."""
-        costs = [cost_of(self.kernel, sizes) for sizes in self.sizes]
-        return Cost(*(geometric_mean(max(getattr(cost, name), 1) for cost in costs) for name in Cost.__slots__))
+        return geometric_mean(max(cost.flop, 1) for cost in self.costs)
 
 
 def size_at(value: Index, sizes: Sizes) -> int:
@@ -65,19 +67,25 @@ def bytes_at(tensor: Tensor, sizes: Sizes) -> int:
 
 
 def cost_of(kernel: Kernel, sizes: Sizes) -> Cost:
-    flop = least = 0.0
-    saving = 1 if kernel.exact else WINOGRAD_SAVING if find_convolution(kernel.stages[-1]) else STRASSEN_SAVING
-    for stage in kernel.stages:
-        sums, others = (max(size_at(count, sizes), 0) for count in _operations(stage))
+    def operations(stage: Stage) -> list[int]:
+        return [max(size_at(count, sizes), 0) for count in _operations(stage)]
+
+    def summing(stage: Stage) -> float:
         width = unconverted(contraction_operands(stage)[0]).dtype.itemsize / 4 if stage.family == "contraction" else 1
-        flop += sums + others
-        least += sums * width / saving + others
-    moved: Counter[bool] = Counter()
-    for tensor in kernel.parameters:
-        # Of a table that is gathered from, or a tensor that is sliced, no more is read than there are loads.
-        loads = sum(size_at(stage.points, sizes) for stage in kernel.stages if tensor in (stage.output, *stage.inputs))
-        moved[tensor.role == "constant"] += min(bytes_at(tensor, sizes), max(loads, 0) * tensor.dtype.itemsize)
-    return Cost(flop, least, moved[True], moved[False])
+        return operations(stage)[0] * width
+
+    def moved(stages: Sequence[Stage], tensor: Tensor) -> int:
+        """Of a table that is gathered from, or a tensor that is sliced, no more is read than there are loads."""
+        loads = sum(size_at(stage.points, sizes) for stage in stages if tensor in (stage.output, *stage.inputs))
+        return min(bytes_at(tensor, sizes), max(loads, 0) * tensor.dtype.itemsize)
+
+    def weights(stages: Sequence[Stage]) -> int:
+        return sum(moved(stages, t) for t in {t for stage in stages for t in stage.inputs if t.role == "constant"})
+
+    sums, others = map(sum, zip(*map(operations, kernel.stages), strict=True))
+    ways = tuple((sum(map(summing, stages)) + others, weights(stages)) for stages in algorithms(kernel))
+    other_bytes = sum(moved(kernel.stages, tensor) for tensor in kernel.parameters if tensor.role != "constant")
+    return Cost(sums + others, ways[0][1], other_bytes, ways)
 
 
 def _operations(stage: Stage) -> tuple[Index, Index]:

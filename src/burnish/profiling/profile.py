@@ -89,7 +89,7 @@ def profile_model(
         nodes[call.kernel] += map(str, call.origins)
     for kernel, info in zip(program.kernels, bundle.manifest.kernels, strict=True):
         cost, own = cost_of(kernel, sizes), times[info.name]
-        limit, least = max(roofline.limits(cost).items(), key=lambda pair: pair[1])
+        least, limit = roofline.limit(cost)
         kernels.append(
             KernelProfile(
                 name=info.name,

@@ -82,21 +82,34 @@ def _decide_algorithm(
     return strassen.rewrite(stages[0]) if decider.flag("strassen", False) else (stages, {})
 
 
+def algorithms(kernel: Kernel) -> list[tuple[Stage, ...]]:
+    """The stages of each way to compute a kernel, the direct one first."""
+    stages = kernel.stages
+    if kernel.exact:
+        return [stages]
+    if winograd.find_convolution(stages[-1]):
+        return [stages, *(winograd.rewrite(stages, size)[0] for size in (2, 4))]
+    return [stages, strassen.rewrite(stages[0])[0]]
+
+
 def _decide_tiles(stages: tuple[Stage, ...], target: Target, decider: Decider) -> Tiles | None:
     ways = alignments(stages) if stages[1:] else {}
-    best = {axes: _best_rows(alignment, target) for axes, alignment in ways.items()}
+    best = {axes: _best_rows(alignment, target, is_finest=axes == max(ways)) for axes, alignment in ways.items()}
     default = min((axes for axes, rows in best.items() if rows), default=0)
     if not (axes := decider.among("tile_axes", default, (0, *ways))):
         return None
     return cut(ways[axes], decider.part("tile_rows", best[axes], ways[axes].rows[-1].extent))
 
 
-def _best_rows(alignment: Alignment, target: Target) -> int:
+def _best_rows(alignment: Alignment, target: Target, is_finest: bool) -> int:
     """The most rows whose buffers fit the second-level cache and that leave tiles for every thread; or 0."""
     first, last = alignment.rows[0].extent, alignment.rows[-1].extent
     places = nominal(product(extents(alignment.outer)), unknown=1)
     weights = {tensor for stage in alignment.stages for tensor in stage.inputs if tensor.role == "constant"}
     room = target.l2_bytes * 3 // 4 - sum(nominal(tensor.size) * tensor.dtype.itemsize for tensor in weights)
+    # Free rows may be a batch of one. They are taken to be many only if nothing else can keep the threads busy.
+    enough, fewest = TILES_PER_THREAD * target.threads, nominal(last, unknown=1)
+    shared = nominal(last) if is_finest and fewest < enough else fewest
 
     def suits(rows: int) -> bool:
         counts, tiles = alignment.row_counts(rows), -(-nominal(last) // rows)
@@ -104,7 +117,7 @@ def _best_rows(alignment: Alignment, target: Target) -> int:
         return (
             sum(count * nominal(link.size, LONG_EXTENT) * stage.output.dtype.itemsize for count, link, stage in sizes)
             <= room
-            and (target.threads == 1 or places * tiles >= TILES_PER_THREAD * target.threads)
+            and (target.threads == 1 or places * -(-shared // rows) >= enough)
             and tiles * min(counts[0], nominal(first)) <= MOST_RECOMPUTED * nominal(first)
         )
 

@@ -149,7 +149,7 @@ class TaskScheduler:
             with suppress(TimeoutError):
                 if roofline := measured.result(min(self.deadline - time.monotonic(), 3600)):
                     for task in self.tasks:
-                        task.least_seconds = roofline.least_seconds(task.workload.cost)
+                        task.least_seconds = roofline.least_seconds(task.workload)
 
     def _start_round(self, task_id: int) -> None:
         task = self.tasks[task_id]

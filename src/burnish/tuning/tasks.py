@@ -98,5 +98,5 @@ def tasks_of(program: Program, target: Target) -> list[Task]:
     for number, kernel in enumerate(program.kernels):
         if kernel in found and (space := Space(kernel, target)).default:
             workload, weight = found[kernel]
-            tasks.append(Task(kernel.name(number), describe(kernel), workload, space, weight, workload.cost.flop))
+            tasks.append(Task(kernel.name(number), describe(kernel), workload, space, weight, workload.flop))
     return tasks
