@@ -1,6 +1,6 @@
 """Tunes the suite with no hub and an empty database, and prints the tuning tables of docs/benchmarks.md.
 
-A run's database stays in the folder, and is used again: delete it to tune anew.
+A run's database stays in the folder, and is used again: delete it to tune anew, as after a change to burnish.
 """
 
 import json
@@ -40,12 +40,17 @@ class CountingRunner(tuning.LocalRunner):
         return future
 
 
+def _database(bench: Bench, name: str, label: str) -> Path:
+    return bench.folder / f"{name}-{label}-{60 * bench.minutes:.0f}s-t{bench.threads}.db"
+
+
 def _tuned(bench: Bench, name: str, label: str = "tuned", *, after: Path | None = None, times: int = 1, **how) -> Path:
     """The database of a run that takes `times` the usual time. Beside it are the run's figures, as JSON."""
-    db = bench.folder / f"{name}-{label}.db"
-    if not db.with_suffix(".json").exists():
+    db = _database(bench, name, label)
+    if not (db.exists() and db.with_suffix(".json").exists()):
         print(f"tuning for {db}", file=sys.stderr)
         db.unlink(missing_ok=True)
+        db.with_suffix(".json").unlink(missing_ok=True)
         if after:
             shutil.copyfile(after, db)
         with CountingRunner() as runner:
@@ -98,7 +103,7 @@ def longer(bench: Bench) -> Iterator[Row]:
 def unaided(bench: Bench) -> Iterator[Row]:
     """Every default is replaced by a random option, so that the search never sees the real ones."""
     for name in bench.chosen(STUDIED):
-        start, end = (bench.folder / f"{name}-{label}.db" for label in ("scrambled", "unaided"))
+        start, end = (_database(bench, name, label) for label in ("scrambled", "unaided"))
         if not end.exists():
             tasks = tuning.extract_tasks(bench.model(name), dims=SUITE[name].dims, threads=bench.threads)
             for task in tasks:

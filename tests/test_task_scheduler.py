@@ -232,6 +232,43 @@ def test_resuming_repeats_no_trial_and_keeps_the_best(tmp_path):
         assert database.choices()[0].speedup == task.speedup >= before[0].speedup > 1
 
 
+def test_a_passing_failure_is_tried_once_more():
+    with tuning.Database(None) as database:
+        for expected in ([None, "build"], [None, "build"], [None, "build", "build"]):
+            (task,) = tasks = tasks_of(layers(32, 96))
+            fake = Fake(lambda work, schedule, task=task: 1e-5 if schedule == task.space.default else "build")
+            play("gradient", tasks, fake, max_trials=2 - bool(database.mark()), database=database)
+            assert [trial.failure for trial in task.trials] == expected
+
+
+def test_a_future_that_raises_costs_one_candidate():
+    class Raising(Fake):
+        def run(self, job):
+            if next(runs) != 2:
+                return super().run(job)
+            (future := Future()).set_exception(OSError("cut off"))
+            return future
+
+    runs = count()
+    play("gradient", tasks := tasks_of(dense()), Raising(), max_trials=4)
+    assert [trial.failure for trial in tasks[0].trials] == [None, None, "run", None]
+
+
+def test_a_tuner_takes_over_what_another_stores_meanwhile():
+    (theirs,), (ours,) = tasks_of(layers(32, 96)), tasks_of(layers(32, 96))
+    theirs.best, theirs.speedup = theirs.space.complete({"contraction.rows": 1, "contraction.unroll": 8}), 9.0
+
+    class Shared(Fake):
+        def build(self, job):
+            database.add(stored)
+            return super().build(job)
+
+    stored = [theirs.trial(theirs.best, 1e-6, 9.0), theirs.choice()]
+    with tuning.Database(None) as database:
+        play("gradient", [ours], Shared(bowl), max_trials=4, database=database)
+        assert database.choices()[0].schedule == ours.best == theirs.best and ours.has_tried(theirs.best)
+
+
 def test_an_older_revisions_winner_is_measured_again_first():
     (task,) = tasks_of(layers(32, 96))
     old = replace(task.trial(task.space.complete({"contraction.rows": 3}), 1e-9, 99.0), revision=0)
@@ -265,8 +302,8 @@ def test_statistics_have_a_row_for_each_task_and_a_total():
     play(chosen := tuning.create(), tasks_of(), max_trials=4)
     chosen.print_tuning_statistics(text := io.StringIO())
     rows = [line.split() for line in text.getvalue().splitlines()]
-    assert rows[3] == ["kernel_2_contraction", "3.2e+06", "2", "20.0", "160.0", "320.0", "1.00", "4", "0"]
-    assert rows[5] == ["total", "320.0", "1.00", "4", "0"]
+    assert rows[4] == ["2_contraction", "3.2M", "2", "20.0", "160.0", "320.0", "1.00", "4", "0"]
+    assert rows[6] == ["total", "320.0", "1.00", "4", "0"]
 
 
 @pytest.mark.parametrize(
@@ -275,6 +312,10 @@ def test_statistics_have_a_row_for_each_task_and_a_total():
         ({"weights": [1]}, "must be 4 numbers"),
         ({"max_trials": 0}, "max_trials must be"),
         ({"time_limit": "5m"}, "time_limit must be"),
+        (
+            {"kind": type("Stuck", (tuning.TaskScheduler,), {"next_task_id": lambda _: 0})(), "max_trials_per_task": 2},
+            "has ended",
+        ),
         ({"kind": "gradiant"}, "did you mean 'gradient'"),
         ({"kind": type("Wild", (tuning.TaskScheduler,), {"next_task_id": lambda _: 9})()}, "next_task_id gave 9"),
     ],

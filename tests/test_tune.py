@@ -9,17 +9,21 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
 import pytest
 from fakes import Fake, layers
-from models import assert_same, normal, reference
+from models import assert_same, dense, normal, parse, reference
+from typer.testing import CliRunner
 
 import burnish
 from burnish import tuning
 from burnish.cli.arguments import seconds_of
+from burnish.cli.commands import app
 from burnish.model import manifest_of
+from burnish.records.lines import write_records
 from burnish.tuning import verdict
 from burnish.tuning.space import key_of
 
@@ -50,7 +54,7 @@ def in_the_model(monkeypatch, *ratios):
     """Makes up the time of each tuned kernel within the model, where the untuned ones take 1."""
     names = [f"kernel_{n}_contraction" for n in range(2)]
     turn = [dict.fromkeys(names, 1.0), dict(zip(names, ratios, strict=True))]
-    monkeypatch.setattr(verdict.Judge, "_race", lambda *_: [[turn]])
+    monkeypatch.setattr(verdict.Judge, "_race", lambda *_: [[turn, turn]])
 
 
 def test_compile_and_sessions_follow_what_was_tuned(monkeypatch):
@@ -91,9 +95,87 @@ def test_a_wrong_model_is_not_kept(monkeypatch):
     ]
 
 
-def test_the_whole_model_is_really_raced():
+def test_the_whole_model_is_really_raced(monkeypatch):
+    races, race = [], verdict.Judge._race
+    monkeypatch.setattr(verdict.Judge, "_race", lambda *given: races.append(race(*given)) or races[-1])
     report = burnish.tune(MODEL, trials=16, time_limit=12, **Fake(short_tiles).parts)
-    assert report.speedup >= 1 and report.error < 1e-5
+    ((turns,),) = races
+    assert len(turns) >= 4 and all(len(times) == 2 and min(times.values()) > 0 for turn in turns for times in turn)
+    assert report.error < 1e-5
+
+
+def test_noise_in_the_model_is_no_gain(monkeypatch):
+    untuned, names = {"kernel_0_contraction": 1.0, "kernel_1_contraction": 1.0}, [(0.9, 1.1), (1.1, 0.9)]
+    turns = [[untuned, dict(zip(untuned, times, strict=True))] for times in names]
+    monkeypatch.setattr(verdict.Judge, "_race", lambda *_: [turns])
+    report = burnish.tune(MODEL, trials=64, scheduler="round-robin", **Fake(short_tiles).parts)
+    assert report.speedup < 1 and not report.kept and rows_of(burnish.compile(MODEL)) == [("database", 6)] * 2
+
+
+def test_an_earlier_winner_survives_noise_and_a_loser_gets_another_chance(monkeypatch):
+    for ratios, trials, kept in [((0.5, 1.1), 64, [1, 6]), ((1.01, 0.5), 4, [1, 1]), ((1.1, 0.5), 1, [6, 1])]:
+        in_the_model(monkeypatch, *ratios)
+        burnish.tune(MODEL, trials=trials, scheduler=Backwards(), **Fake(short_tiles).parts)
+        assert [rows for _, rows in rows_of(burnish.compile(MODEL))] == kept
+
+
+class Backwards(tuning.TaskScheduler):
+    def next_task_id(self):
+        return min([1, 0], key=lambda n: len(self.tasks[n].rounds))
+
+
+def test_a_cut_round_neither_overrides_a_record_nor_buries_it(monkeypatch):
+    class NoFinals(Fake):
+        def run(self, job):
+            if job.thorough:
+                raise KeyboardInterrupt
+            return super().run(job)
+
+    in_the_model(monkeypatch, 0.5, 0.5)
+    tasks = tuning.extract_tasks(MODEL)
+    write_records(Path("r"), [replace(t.choice(), schedule=t.space.complete({"contraction.rows": 1})) for t in tasks])
+    cut = burnish.tune(MODEL, trials=2, records="r", scheduler="round-robin", **NoFinals(short_tiles).parts)
+    assert cut.interrupted and cut.trials == 2 and not cut.choices and not cut.tasks[0].is_settled
+    burnish.tune(MODEL, trials=1, scheduler="round-robin", **Fake(short_tiles).parts)
+    assert rows_of(burnish.compile(MODEL))[0] == ("database", 1)
+
+
+def test_a_schedule_adapted_from_similar_work_is_judged_too(monkeypatch):
+    in_the_model(monkeypatch, 1.0, 1.5)
+    (task,) = tuning.extract_tasks(layers(128, 32))
+    write_records(Path("r"), [replace(task.choice(), schedule=task.best | {"contraction.unroll": 1}, speedup=1.12)])
+    assert rows_of(burnish.compile(MODEL, records="r"))[1][0] == "adapted from records"
+    burnish.tune(MODEL, trials=1, records="r", scheduler="round-robin", **Fake().parts)
+    assert rows_of(burnish.compile(MODEL, records="r"))[1][0] == "database"
+
+
+def test_kernels_with_one_description_are_one_task():
+    text = """g (float[8, 32] x) => (y) {
+        a = MatMul(x, v)  b = LeakyRelu<alpha=0.1>(a)  c = MatMul(b, w)  y = LeakyRelu<alpha=0.2>(c) }"""
+    model = parse(text, v=normal(32, 32), w=normal(32, 32, seed=1))
+    assert len(burnish.compile(model).get_lib().functions) == 2
+    assert [task.weight for task in tuning.extract_tasks(model)] == [2]
+
+
+def test_a_huge_range_is_judged_at_its_small_sizes(monkeypatch):
+    monkeypatch.setattr(verdict, "LONGEST_RUN_S", 1e9)
+    program = burnish.pipeline.plan(dense(), burnish.options.Options({"rows": (1, 2_000_000_000)}))
+    assert len(verdict.Judge(program, burnish.target.find_target("native"))._cases) == 2
+
+
+def test_many_failures_are_reported():
+    fake = Fake(lambda work, schedule: 1e-5 if schedule in defaults else "build")
+    defaults = [task.space.default for task in tuning.extract_tasks(MODEL)]
+    with pytest.warns(UserWarning, match="15 of 16 trials failed, as with build: as planned"):
+        burnish.tune(MODEL, trials=16, **fake.parts)
+
+
+@pytest.mark.parametrize("command", [["compile", "-o"], ["profile", "--html"]])
+def test_no_output_replaces_a_database(command):
+    with tuning.Database("t.db") as database:
+        database.require_writable()
+    assert CliRunner().invoke(app, [command[0], "model.onnx", command[1], "t.db"]).exit_code == 2
+    assert Path("t.db").read_bytes().startswith(b"SQLite")
 
 
 def test_what_cannot_work_is_said_at_once(tmp_path):
@@ -142,6 +224,31 @@ def is_alive(pid):
     return False
 
 
+def assert_all_end(pids):
+    for _ in range(1200):
+        if any(map(is_alive, pids)):
+            time.sleep(0.05)
+    assert not any(map(is_alive, pids))
+
+
+def test_a_killed_tuner_leaves_no_linker_and_no_files(tmp_path):
+    script = """
+import subprocess, sys, burnish
+def hang(output, objects):
+    subprocess.run(["sh", "-c", "echo $$ >&2; exec sleep 600"])
+hang.output_format = "so"
+task = burnish.tuning.extract_tasks("model.onnx")[0]
+burnish.tuning.LocalBuilder(1, build_func=hang).build(burnish.tuning.BuildJob(task.workload, task.best)).result()
+"""
+    (tmp_path / "tmp").mkdir()
+    environment = os.environ | {"TMPDIR": str(tmp_path / "tmp")}
+    with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE, env=environment) as tuner:
+        linker = int(tuner.stderr.readline())
+        tuner.kill()
+    assert_all_end([linker])
+    assert not list((tmp_path / "tmp").iterdir())
+
+
 def test_ctrl_c_and_kill_leave_no_worker_and_the_next_run_resumes():
     stored = []
     for how in (signal.SIGINT, signal.SIGKILL):
@@ -155,8 +262,7 @@ def test_ctrl_c_and_kill_leave_no_worker_and_the_next_run_resumes():
             report, errors = tuner.communicate()
         if how == signal.SIGINT:
             assert tuner.returncode == 0 and "interrupted after" in report and "Traceback" not in errors
-        while any(map(is_alive, workers)):
-            time.sleep(0.05)
+        assert_all_end(workers)
         with tuning.Database(Path("t.db")) as database:
             stored.append([(r.work.text, key_of(r.schedule)) for r in database.records() if r.default is None])
     assert len(workers) > 1 and len(stored[0]) >= 16 and len(set(stored[1])) == len(stored[1]) >= len(stored[0]) + 16
@@ -165,14 +271,16 @@ def test_ctrl_c_and_kill_leave_no_worker_and_the_next_run_resumes():
 def test_compile_tunes_without_a_database_and_draws_on_a_terminal():
     reader, terminal = pty.openpty()
     command = [*BURNISH, "compile", "model.onnx", "-o", "m.so", "--tune", "15s", "--db", "NONE"]
-    with subprocess.Popen(command, stderr=terminal, env=os.environ | {"TERM": "xterm", "COLUMNS": "130"}) as process:
+    with subprocess.Popen(command, stderr=terminal, env=os.environ | {"TERM": "xterm", "COLUMNS": "80"}) as process:
         os.close(terminal)
         shown = b""
         with suppress(OSError):
             while chunk := os.read(reader, 65536):
                 shown += chunk
     os.close(reader)
-    assert process.returncode == 0 and all(word in shown for word in (b"GFLOP/s", b" left", b"from record files"))
+    assert process.returncode == 0 and all(
+        word in shown for word in (b"GFLOP/s", b"_contraction", b" left", b"from record files")
+    )
     assert_same(burnish.load("m.so").session().run(None, FEEDS), reference(MODEL, FEEDS))
     assert not Path("data").exists()
 

@@ -18,6 +18,8 @@ from burnish.records.database import is_database
 from burnish.runtime.elf import is_elf
 from burnish.runtime.library import LibraryFile
 
+LENGTHS = (128, 224, 64, 16, 1)  # of made-up inputs for timing: the first that suits
+
 Source = Annotated[Path, typer.Argument(metavar="MODEL|LIB", help="An ONNX model, or a library compiled from one.")]
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX model.")]
 BuildFunc = Annotated[

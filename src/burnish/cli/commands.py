@@ -11,6 +11,7 @@ import typer
 
 from burnish.cli import records, reports, tuning
 from burnish.cli.arguments import (
+    LENGTHS,
     BuildFunc,
     Inputs,
     Json,
@@ -147,7 +148,7 @@ def bench(
     if peers and is_library(source) and against is None:
         raise typer.BadParameter("the peers cannot run a library: name its model with --against", param_hint="--vs")
     model = opened(source, options)
-    feeds = feeds_for(model, inputs, 1, 128, 224, 1)
+    feeds = feeds_for(model, inputs, 1, *LENGTHS)
     with model.session(options.threads) as session:
         session.run(None, feeds)
         threads = session.threads

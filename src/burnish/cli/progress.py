@@ -38,10 +38,12 @@ class TuningProgress:
         if self._console.is_terminal:
             line = Table.grid(padding=(0, 2))
             line.add_row(ProgressBar(1, done, width=40), left, f"{count} trials")
-            self._live.update(Group(statistics_table(tasks, max(self._console.height - 5, 1)), line), refresh=True)
+            self._live.update(Group(statistics_table(tasks, max(self._console.height - 6, 1)), line), refresh=True)
         else:
             task = tasks[task_id]
-            own = f"{task.seconds * 1e6:,.1f} us, {task.speedup:.2f}x" if task.seconds else task.last_error
+            own = (
+                f"{task.seconds * 1e6:,.1f} us, {task.speedup:.2f}x" if task.seconds else task.last_error or "not timed"
+            )
             total = f"total {total_seconds(tasks) * 1e3:.3f} ms, {count} trials"
             print(f"[{_clock(elapsed)}, {left}] {task.name}: {own}; {total}", file=sys.stderr, flush=True)
 

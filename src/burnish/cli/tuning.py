@@ -1,8 +1,11 @@
 """The commands that tune and profile. They import the compiler only when they run."""
 
+import signal
 import sys
 import time
+import warnings
 from dataclasses import asdict
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,6 +13,7 @@ import typer
 
 from burnish.cli import reports
 from burnish.cli.arguments import (
+    LENGTHS,
     BuildFunc,
     Inputs,
     Json,
@@ -21,9 +25,15 @@ from burnish.cli.arguments import (
 )
 from burnish.files import replacing
 from burnish.options import Options
+from burnish.records.database import database_path
 
 if TYPE_CHECKING:
     from burnish.tuning import TuningReport
+
+
+class Policy(StrEnum):
+    GRADIENT = "gradient"
+    ROUND_ROBIN = "round-robin"
 
 
 def run_tuner(
@@ -39,6 +49,7 @@ def run_tuner(
     from burnish.tuning.model import DEFAULT_SECONDS, Tuner, tune_model
 
     seconds = DEFAULT_SECONDS if seconds is None and trials is None else seconds
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as from `timeout`: like Ctrl-C
     with TuningProgress(start, seconds, trials) as progress:
         return tune_model(model, options, Tuner(seconds, trials, scheduler, build_func, callbacks=[progress]), start)
 
@@ -52,7 +63,9 @@ def summary(report: "TuningReport") -> str:
     text = f"{'interrupted after ' * report.interrupted}{report.trials} trials in {report.seconds:.0f} s"
     improved = sum(task.best != task.space.default for task in report.tasks)
     text += f"; {improved} of {len(report.tasks)} kernels beat their defaults"
-    return text + (f"; the whole model is {report.speedup:.3f} times as fast as untuned" if report.speedup else "")
+    if report.speedup:
+        text += f"; the whole model is {report.speedup:.3f} times as fast as untuned"
+    return text + ", so the defaults stay" * (not report.kept)
 
 
 @with_options
@@ -63,18 +76,18 @@ def tune(
         str | None, typer.Option("--time", metavar="DURATION", help="As in 90s, 5m or 1h.", show_default="5m")
     ] = None,
     trials: Annotated[int | None, typer.Option(min=1, help="The most candidates to measure.")] = None,
-    scheduler: Annotated[
-        str, typer.Option(metavar="gradient|round-robin", help="Who gets the next round.")
-    ] = "gradient",
+    scheduler: Annotated[Policy, typer.Option(help="Who gets the next round.")] = Policy.GRADIENT,
     build_func: BuildFunc = "default",
     as_json: Json = False,
 ) -> None:
     """Search for faster schedules, and store them where `compile` finds them. Ctrl-C keeps the best so far."""
+    if database_path(options.db) is None and not as_json:
+        warnings.warn("with no database, the results are not stored; see `compile --tune`", stacklevel=1)
     report = run_tuner(model, options, seconds_of(duration, "--time"), build_func, trials, scheduler)
     if as_json:
         fields = ("name", "weight", "flop", "seconds", "speedup", "build_errors", "run_errors", "ended", "best")
         tasks = [{name: getattr(task, name) for name in fields} | {"trials": len(task.trials)} for task in report.tasks]
-        totals = {name: getattr(report, name) for name in ("trials", "seconds", "interrupted", "speedup")}
+        totals = {name: getattr(report, name) for name in ("trials", "seconds", "interrupted", "speedup", "kept")}
         reports.print_json({**totals, "error": reports.finite_or_none(report.error), "tasks": tasks})
     else:
         from burnish.tuning.statistics import print_statistics
@@ -97,9 +110,9 @@ def profile(
     from burnish.profiling.profile import profile_model
 
     if html:
-        refuse_overwriting(html, model, *(inputs or ()), flag="--html")
+        refuse_overwriting(html, model, *(inputs or ()), *map(Path, options.records), flag="--html")
     seconds = seconds_of(duration, "--time") or 0
-    result = profile_model(model, options, lambda compiled: feeds_for(compiled, inputs, 1, 128, 224, 1), seconds)
+    result = profile_model(model, options, lambda compiled: feeds_for(compiled, inputs, 1, *LENGTHS), seconds)
     if as_json:
         reports.print_json(asdict(result))
     else:

@@ -79,8 +79,9 @@ def check_build_function(wanted: BuildFunctionLike) -> BuildFunctionLike:
             raise OptionError(f"there is no build function {wanted!r}", fix=suggest(wanted, _NAMED))
         try:
             function = getattr(importlib.import_module(module), name)
-        except (ImportError, AttributeError, ValueError, TypeError) as error:
-            raise OptionError(str(error), where=f"cannot import the build function {wanted!r}") from error
+        except Exception as error:  # the module is the user's, and may raise anything
+            fix = "install it, or add its folder to $PYTHONPATH" if isinstance(error, ModuleNotFoundError) else ""
+            raise OptionError(repr(error), where=f"cannot import the build function {wanted!r}", fix=fix) from error
     suffix = getattr(function, "output_format", None)
     if not callable(function) or not isinstance(suffix, str) or not suffix.replace(".", "").isalnum():
         raise OptionError(

@@ -62,9 +62,9 @@ def database_path(db: str | os.PathLike[str] | None) -> Path | None:
 class Database:
     """In memory if `path` is None. A file that does not exist is empty, and only writing creates it."""
 
-    def __init__(self, path: Path | None) -> None:
-        self.path = path
-        self._storage = Storage(path)
+    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+        self.path = None if path is None else Path(path)
+        self._storage = Storage(self.path)
         with self._storage.reading():  # refuses a foreign or newer file at once
             pass
 
@@ -111,10 +111,15 @@ class Database:
         with self._storage.reading() as connection:
             return hashlib.sha256("".join(row[0] for row in connection.execute(query)).encode()).hexdigest()
 
-    def records(self) -> Iterator[Record]:
-        """All, in the order of storing. They are read by the page, so that a slow consumer holds up no writer."""
+    def mark(self) -> int:
+        """For `records`, to leave out those stored so far."""
+        with self._storage.reading() as connection:
+            return int(connection.execute("SELECT coalesce(max(id), 0) FROM records").fetchone()[0])
+
+    def records(self, after: int = 0) -> Iterator[Record]:
+        """In the order of storing. They are read by the page, so that a slow consumer holds up no writer."""
         query = f"SELECT id, {_COLUMNS} FROM records WHERE id > ? ORDER BY id LIMIT {_PAGE_RECORDS}"
-        last = 0
+        last = after
         while True:
             with self._storage.reading() as connection:
                 rows = connection.execute(query, (last,)).fetchall()

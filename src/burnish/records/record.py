@@ -31,3 +31,7 @@ class Record:
     speedup: float | None = None  # over the default schedule, timed side by side
     failure: Failure | None = None
     default: Decisions | None = None  # the default schedule, which a choice was measured against
+
+    @property
+    def key(self) -> tuple[str, int, str]:
+        return self.cpu, self.threads, self.work.text

@@ -68,6 +68,10 @@ class Sources:
         self._hub = open_hub(hub)
         self._catalogues: dict[str, _Catalogue] = {}
 
+    def replace_stored(self, choices: list[Record]) -> None:
+        """These stand for the database's from now on."""
+        self._stored, self._catalogues = choices, {}
+
     def find(self, cpu: str, threads: int, work: Work) -> Iterator[Found]:
         """The choices for this very work, by source and then by nearness of thread count."""
         for _, source, record in self._catalogue(cpu).ranked(work.text, threads):

@@ -49,6 +49,7 @@ class LocalBuilder:
         self._workers.close()
 
     def __enter__(self) -> Self:
+        self._workers.start()
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,15 +1,16 @@
-"""Lets tasks start from what earlier runs, record files and the hub have found."""
+"""Lets tasks start from what other runs, record files and the hub have found."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 
 from burnish.records.database import Database
 from burnish.records.record import Record
 from burnish.records.sources import Sources
-from burnish.tuning.tasks import Task
+from burnish.tuning.space import key_of
+from burnish.tuning.tasks import PASSING_FAILURES, Task
 from burnish.version import CODE_REVISION
 
-OLD_SEEDS = 4  # of the trials that an older code generator ran
+OLD_SEEDS = 4  # of an older code generator's choice and trials
 
 
 def resume(tasks: Sequence[Task], database: Database) -> list[Record]:
@@ -18,21 +19,37 @@ def resume(tasks: Sequence[Task], database: Database) -> list[Record]:
     for task in tasks:
         forms[task.cpu, task.threads].add(task.work.form)
     related = [trial for (cpu, threads), own in forms.items() for trial in database.trials(cpu, threads, own)]
-    trials = defaultdict(list)
-    for trial in related:
-        trials[trial.cpu, trial.threads, trial.work.text, trial.revision == CODE_REVISION].append(trial)
-    choices = {(choice.cpu, choice.threads, choice.work.text): choice for choice in database.choices()}
+    current = _without_first_mishaps([trial for trial in related if trial.revision == CODE_REVISION])
+    choices = database.choices()
+    absorb(tasks, [*current, *choices])
+    older: dict[object, list[Record]] = defaultdict(list)
+    for record in (*choices, *sorted(related, key=lambda trial: -(trial.speedup or 0))):
+        if record.revision != CODE_REVISION and len(older[record.key]) < OLD_SEEDS:
+            older[record.key].append(record)
     for task in tasks:
-        key = task.cpu, task.threads, task.work.text
-        task.remember(trial for trial in trials[*key, True] if not task.has_tried(trial.schedule))
-        older = sorted(trials[*key, False], key=lambda trial: -(trial.speedup or 0))[:OLD_SEEDS]
-        if choice := choices.get(key):
-            if choice.revision == CODE_REVISION and task.space.complete(choice.schedule) == choice.schedule:
-                task.best, task.speedup = choice.schedule, choice.speedup or 1
-            else:
-                older.insert(0, choice)
-        task.seeds += [task.space.complete(record.schedule) for record in older]
-    return [trial for trial in related if trial.revision == CODE_REVISION]
+        task.seeds += [task.space.complete(record.schedule) for record in older[task.key]]
+    return current
+
+
+def _without_first_mishaps(trials: Sequence[Record]) -> list[Record]:
+    """A schedule whose one trial failed in a way that may pass gets a second."""
+    counts = Counter((trial.key, key_of(trial.schedule)) for trial in trials)
+    return [t for t in trials if t.failure not in PASSING_FAILURES or counts[t.key, key_of(t.schedule)] > 1]
+
+
+def absorb(tasks: Sequence[Task], records: Iterable[Record]) -> list[Record]:
+    """Take over the trials that are new, which it returns, and the choices that are better."""
+    by_key, new = {task.key: task for task in tasks}, []
+    for record in records:
+        if record.revision != CODE_REVISION or (task := by_key.get(record.key)) is None:
+            continue
+        if record.default is None and not task.has_tried(record.schedule):
+            task.remember([record])
+            new.append(record)
+        is_better = record.default is not None and (record.speedup or 1) > task.speedup
+        if is_better and task.space.complete(record.schedule) == record.schedule:
+            task.best, task.speedup = record.schedule, record.speedup or 1
+    return new
 
 
 def seed(tasks: Sequence[Task], sources: Sources) -> None:

@@ -4,32 +4,39 @@ import math
 import platform
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from burnish.errors import BuildError, OptionError
 from burnish.frontend.reader import ModelSource
-from burnish.linking.build_functions import BuildFunctionLike
+from burnish.ir.program import Kernel
+from burnish.linking.build_functions import BuildFunctionLike, find_build_function
 from burnish.options import Options
 from burnish.pipeline import plan, target_of
 from burnish.records.database import Database, database_path
+from burnish.records.describe import describe
+from burnish.records.recall import recall
 from burnish.records.record import Record
 from burnish.records.sources import Sources
+from burnish.schedule.plans import Plan, default_plan
 from burnish.target import Target, find_target
 from burnish.tuning import history
 from burnish.tuning.builder import LocalBuilder
 from burnish.tuning.cost_model import CostModel
 from burnish.tuning.jobs import Builder, Runner
-from burnish.tuning.limits import check_count, check_seconds
+from burnish.tuning.limits import check_callbacks, check_count, check_seconds
 from burnish.tuning.policies import create
+from burnish.tuning.runner import LocalRunner
 from burnish.tuning.scheduler import Callback, TaskScheduler
 from burnish.tuning.search import Search
 from burnish.tuning.tasks import Task, tasks_of
 from burnish.tuning.verdict import FEWEST_PAIRS, Judge
+from burnish.version import CODE_REVISION
 
 DEFAULT_SECONDS = 300
 TUNED_BUILD = 1.25  # times the untuned model's: Strassen's weights are larger
+ALARMING_FAILURES = 0.25  # of the trials
 RACE_SHARE = 0.025  # of the time limit, for timing the whole model
 RACE_SECONDS = (0.3, 30)  # at least and at most
 
@@ -58,7 +65,8 @@ class TuningReport:
     # Of the whole model against the untuned one, if they were compared:
     speedup: float | None = None
     error: float | None = None
-    choices: list[Record] = field(default_factory=list, repr=False)  # for the tasks that have been measured
+    kept: bool = True  # False if it was wrong or no faster, and has gone back to the defaults
+    choices: list[Record] = field(default_factory=list, repr=False)  # the database's, for these tasks
 
 
 def tune_model(model: ModelSource, options: Options, tuner: Tuner, start: float) -> TuningReport:
@@ -66,17 +74,21 @@ def tune_model(model: ModelSource, options: Options, tuner: Tuner, start: float)
     limit = DEFAULT_SECONDS if tuner.time_limit is None and tuner.trials is None else tuner.time_limit
     deadline = None if limit is None else start + check_seconds("time_limit", limit)
     check_count("trials", tuner.trials)
+    check_callbacks(tuner.callbacks)
     scheduler = tuner.scheduler if isinstance(tuner.scheduler, TaskScheduler) else create(tuner.scheduler)
     if tuner.builder and tuner.build_func != "default":
         raise OptionError("a builder has its own build function", fix="give `builder` or `build_func`, not both")
     target, report = target_of(options), TuningReport()
     if tuner.runner is None and not _runs_here(target):
         raise OptionError(f"code for {target.name} cannot run on this machine", fix="tune on a machine that it suits")
+    if tuner.builder is None:
+        find_build_function(tuner.build_func, target.architecture)  # fails now if its toolchain is missing
     sources = Sources(options.db, options.records, options.hub)
     with ExitStack() as stack:
-        builder = tuner.builder or stack.enter_context(LocalBuilder(build_func=tuner.build_func))
         database = stack.enter_context(Database(database_path(options.db)))
         database.require_writable()
+        builder = tuner.builder or stack.enter_context(LocalBuilder(build_func=tuner.build_func))
+        runner = tuner.runner or stack.enter_context(LocalRunner())
         try:
             program = plan(model, options)
             report.tasks = tasks = tasks_of(program, target)
@@ -85,26 +97,36 @@ def tune_model(model: ModelSource, options: Options, tuner: Tuner, start: float)
             race_s = min(max(RACE_SHARE * (limit or DEFAULT_SECONDS / 4), RACE_SECONDS[0]), RACE_SECONDS[1])
             reserved_s = TUNED_BUILD * judge.build_s + max(race_s, (FEWEST_PAIRS + 1) * judge.pair_s) if judge else 0
             left = None if deadline is None else deadline - time.monotonic() - reserved_s
-            if left is not None and left <= 0:
-                warnings.warn(f"{limit:g} s is too short to tune this model and check the result", stacklevel=3)
-            else:
+            if left is None or left > 0:
                 scheduler.tune(
                     tasks,
                     max_trials=tuner.trials,
                     time_limit=left,
                     builder=builder,
-                    runner=tuner.runner,
+                    runner=runner,
                     callbacks=tuner.callbacks,
                     database=database,
                     cost_model=tuner.cost_model,
                     search=tuner.search,
                 )
-                _require_a_measurement(tasks)
-                _conclude(report, judge, database, deadline, race_s)
+            _report_failures(tasks)
+            if any(task.seconds for task in tasks):
+                # That nothing beats the default is a finding too, and overrides the hub.
+                chosen = {choice.key for choice in database.choices() if choice.revision == CODE_REVISION}
+                database.add(task.choice() for task in tasks if task.is_settled and task.key not in chosen)
+                sources.replace_stored(database.choices())
+                plans = {kernel: recall(sources, kernel, target) for kernel in program.kernels}
+                plans = {k: each for k, each in plans.items() if each.values != default_plan(k, target).values}
+                _conclude(report, judge, plans, database, deadline, race_s)
+            elif tasks and deadline and time.monotonic() + reserved_s >= deadline:
+                warnings.warn(f"{limit:g} s is too short to tune this model and check the result", stacklevel=3)
         except KeyboardInterrupt:
             report.interrupted = True
+            if any(each.gain for task in report.tasks for each in task.rounds):
+                warnings.warn("the new schedules are checked singly, not in the whole model; tune again", stacklevel=3)
+        keys = {task.key for task in report.tasks}
+        report.choices = [choice for choice in database.choices() if choice.key in keys]
     report.trials = sum(task.trial_count for task in report.tasks)
-    report.choices = [task.choice() for task in report.tasks if task.seconds]
     report.seconds = time.monotonic() - start
     return report
 
@@ -113,32 +135,37 @@ def _runs_here(target: Target) -> bool:
     return target.architecture == platform.machine() and {*target.features} <= {*find_target("native").features}
 
 
-def _require_a_measurement(tasks: Sequence[Task]) -> None:
-    errors = [task.last_error for task in tasks if task.last_error]
-    if errors and not any(task.seconds for task in tasks):
+def _report_failures(tasks: Sequence[Task]) -> None:
+    if not (errors := [task.last_error for task in tasks if task.last_error]):
+        return
+    if not any(task.seconds for task in tasks):
         raise BuildError(errors[0], where="no kernel could be measured")
+    failures = sum(each.failures for task in tasks for each in task.rounds)
+    if failures > ALARMING_FAILURES * (trials := sum(task.trial_count for task in tasks)):
+        warnings.warn(f"{failures} of {trials} trials failed, as with {errors[0]}", stacklevel=4)
 
 
 def _conclude(
-    report: TuningReport, judge: Judge | None, database: Database, deadline: float | None, race_s: float
+    report: TuningReport,
+    judge: Judge | None,
+    plans: Mapping[Kernel, Plan],
+    database: Database,
+    deadline: float | None,
+    race_s: float,
 ) -> None:
-    winners = [task for task in report.tasks if task.best != task.space.default]
-    losers: list[Task] = []
-    if winners and not (judge and judge.has_inputs):
-        warnings.warn(
-            "the model cannot run here on made-up inputs, so only its kernels have been checked", stacklevel=4
-        )
-    elif winners and judge:
-        verdict = judge.judge({task.workload.kernel: task.best for task in winners}, race_s, deadline or math.inf)
-        is_kept = verdict.is_right and verdict.speedup > 1
-        losers = [task for task in winners if task.name in verdict.losers or not is_kept]
-        report.speedup, report.error = verdict.speedup if is_kept else 1.0, verdict.error
-        if not verdict.is_right:
-            warnings.warn(
-                f"the tuned model differs from the untuned by {verdict.error:.1e}, and is not kept", stacklevel=4
-            )
+    """`plans` are what `compile` would now use in place of defaults, wherever it finds them."""
+    if not plans:
+        return
+    if not (judge and judge.has_inputs):
+        warnings.warn("the model cannot run here on made-up inputs, so only its kernels are checked", stacklevel=4)
+        return
+    new = {task.work.text for task in report.tasks if any(each.gain for each in task.rounds)}
+    proven = {describe(kernel).text for kernel, each in plans.items() if not each.source.startswith("adapted")} - new
+    verdict = judge.judge(plans, proven, race_s, deadline or math.inf)
+    report.speedup, report.error, report.kept = verdict.speedup, verdict.error, verdict.is_kept
+    if verdict.speedup is None:
+        warnings.warn(f"the tuned model differs from the untuned by {verdict.error:.1e}, and is not kept", stacklevel=4)
+    losers = [task for task in report.tasks if task.work.text in verdict.losers]
     for task in losers:
         task.best, task.speedup = task.space.default, 1.0
-    # That nothing beats the default is a finding too, and overrides the hub; but only once the hub's has been tried.
-    settled = (task for task in report.tasks if task.rounds and task.seconds and all(map(task.has_tried, task.seeds)))
-    database.add(task.choice() for task in dict.fromkeys([*losers, *settled]))
+    database.add(task.choice() for task in losers)

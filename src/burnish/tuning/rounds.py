@@ -58,11 +58,13 @@ class RoundInFlight:
     def _play(self) -> Waiting[None]:
         task, default = self.task, self.task.space.default
         needed = {key_of(schedule): schedule for schedule in (default, task.best) if key_of(schedule) not in self._kept}
+        contender = task.contender
+        revived = [self._builder.build(BuildJob(task.workload, contender))] if contender else []
         builds = {key: self._builder.build(BuildJob(task.workload, schedule)) for key, schedule in needed.items()}
         task.build_results = [self._builder.build(BuildJob(task.workload, each)) for each in task.candidates]
-        yield [*builds.values(), *task.build_results]
+        yield [*revived, *builds.values(), *task.build_results]
         for key, build in builds.items():
-            if (artifact := self._checked(build.result()).artifact) is None:
+            if (artifact := self._built(build).artifact) is None:
                 return  # the fault is not the candidates', so they stay untried
             self._kept[key] = artifact
         reference = self._kept[key_of(default)]
@@ -70,17 +72,24 @@ class RoundInFlight:
             return
         rival = self._kept[key_of(task.best)]
         for schedule, build in zip(task.candidates, task.build_results, strict=True):
-            if (built := self._checked(build.result())).artifact is None:
+            if (built := self._built(build)).artifact is None:
                 self._trials[key_of(schedule)] = task.trial(schedule, None, None, built.failure or "build")
             else:
                 task.run_results.append(self._runner.run(RunJob(task.workload, built.artifact, rival, reference)))
                 self._timed.append((schedule, built.artifact, task.run_results[-1]))
         if task.run_results:
             yield task.run_results
-        hopefuls = sorted(self._timed, key=lambda timed: -(timed[2].result().speedup or 0))[:FINALISTS]
+        timed = self._timed
         self._collect()
-        for schedule, artifact, run in hopefuls:
-            if (run.result().speedup or 0) * self._speedup >= LEAST_GAIN * task.speedup:
+        if contender and (artifact := self._built(revived[0]).artifact):
+            yield from self._final(contender, artifact, reference)
+        elif contender:
+            task.finalists.add(key_of(contender))
+        hopefuls = [
+            (self._trials[key_of(schedule)].speedup or 0, schedule, artifact) for schedule, artifact, _ in timed
+        ]
+        for speedup, schedule, artifact in sorted(hopefuls, key=lambda each: -each[0])[: FINALISTS - len(revived)]:
+            if speedup >= LEAST_GAIN * task.speedup:
                 yield from self._final(schedule, artifact, reference)
 
     def _measure_default(self, reference: Artifact) -> Waiting[bool]:
@@ -99,7 +108,9 @@ class RoundInFlight:
         if wins := (result.speedup or 0) >= LEAST_GAIN:
             result = yield from self._duel(artifact, reference, reference)
             speedup = result.speedup or 0
-        self._trials[key_of(schedule)] = task.trial(schedule, result.seconds, speedup or None, result.failure)
+        task.finalists.add(key_of(schedule))
+        if not task.has_tried(schedule):
+            self._trials[key_of(schedule)] = task.trial(schedule, result.seconds, speedup or None, result.failure)
         if wins and speedup >= LEAST_GAIN:
             if task.best != task.space.default:
                 del self._kept[key_of(task.best)]
@@ -110,17 +121,25 @@ class RoundInFlight:
     ) -> Waiting[RunResult]:
         run = self._runner.run(RunJob(self.task.workload, candidate, rival, reference, thorough))
         yield [run]
-        return self._checked(run.result())
+        return self._ran(run)
 
     def _collect(self) -> None:
         for schedule, _, run in self._timed:
             if run.done() and not run.cancelled():
-                result = self._checked(run.result())
+                result = self._ran(run)
                 speedup = result.speedup and result.speedup * self._speedup
                 self._trials[key_of(schedule)] = self.task.trial(schedule, result.seconds, speedup, result.failure)
         self._timed = []
 
-    def _checked(self, result: R) -> R:
+    def _built(self, future: Future[BuildResult]) -> BuildResult:
+        error = future.exception()
+        return self._counted(BuildResult(failure="build", message=repr(error)) if error else future.result())
+
+    def _ran(self, future: Future[RunResult]) -> RunResult:
+        error = future.exception()
+        return self._counted(RunResult(failure="run", message=repr(error)) if error else future.result())
+
+    def _counted(self, result: R) -> R:
         if result.failure:
             self.task.build_errors += isinstance(result, BuildResult)
             self.task.run_errors += isinstance(result, RunResult)

@@ -96,6 +96,7 @@ class LocalRunner:
         self._workers.close()
 
     def __enter__(self) -> Self:
+        self._workers.start()
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -17,7 +17,7 @@ from burnish.tuning import history
 from burnish.tuning.builder import LocalBuilder
 from burnish.tuning.cost_model import CostModel, XGBoostModel
 from burnish.tuning.jobs import Builder, Runner
-from burnish.tuning.limits import check_count, check_seconds
+from burnish.tuning.limits import check_callbacks, check_count, check_seconds
 from burnish.tuning.rounds import RoundInFlight
 from burnish.tuning.runner import LocalRunner
 from burnish.tuning.search import EvolutionarySearch, Search, untried
@@ -30,6 +30,7 @@ Callback: TypeAlias = Callable[["TaskScheduler", int, Sequence[Record]], object]
 FAILED_ROUNDS = 3  # in a row, that end a task
 BEATEN_ROOFLINE = 0.95  # how near to the true roofline a task that beats the measured one is taken to be
 FIRST_TRIAL_SECONDS = 0.3  # a guess, until a task has had a round
+LAST_ROUND_SHARE = 0.6  # of the time left, since a round that is cut while it builds yields nothing
 
 
 class TaskScheduler:
@@ -39,6 +40,7 @@ class TaskScheduler:
     start = 0.0  # by time.monotonic
     deadline = math.inf
     max_trials: int | None = None
+    _in_flight: dict[int, RoundInFlight] = {}  # noqa: RUF012  oldest first; `tune` makes its own
 
     def next_task_id(self) -> int | None:
         """The task to give the next round, among those that have not ended. None ends the tuning."""
@@ -71,9 +73,9 @@ class TaskScheduler:
         self._most_per_task = check_count("max_trials_per_task", max_trials_per_task) or math.inf
         self._per_round = check_count("trials_per_round", trials_per_round) or 1
         _set_weights(tasks, weights)
-        self._callbacks, self._search = callbacks, search or EvolutionarySearch()
+        self._callbacks, self._search = check_callbacks(callbacks), search or EvolutionarySearch()
         self._cost_model = cost_model or XGBoostModel()
-        self._in_flight: dict[int, RoundInFlight] = {}  # oldest first
+        self._in_flight = {}
         self._artifacts: dict[int, dict[Key, Artifact]] = defaultdict(dict)
         with ExitStack() as stack:
             self._database = database or stack.enter_context(Database(None))
@@ -81,6 +83,7 @@ class TaskScheduler:
             self._builder = builder or stack.enter_context(LocalBuilder())
             self._runner = runner or stack.enter_context(LocalRunner())
             stack.callback(self._abandon_rounds)
+            self._mark = self._database.mark()
             self._cost_model.update(history.resume(tasks, self._database))
             self._find_rooflines()
             while self._may_go_on() and (task_id := self._checked_task_id()) is not None:
@@ -141,6 +144,8 @@ class TaskScheduler:
         task_id = self.next_task_id()
         if task_id is not None and task_id not in range(len(self.tasks)):
             raise OptionError(f"next_task_id gave {task_id!r}", fix=f"return None, or an id below {len(self.tasks)}")
+        if task_id is not None and self.tasks[task_id].ended:
+            raise OptionError(f"next_task_id gave {task_id}, a task that has ended", fix="return None, or another")
         return task_id
 
     def _find_rooflines(self) -> None:
@@ -154,13 +159,14 @@ class TaskScheduler:
     def _start_round(self, task_id: int) -> None:
         task = self.tasks[task_id]
         spent, trials = sum(each.seconds for each in task.rounds), task.trial_count
-        in_time = (self.deadline - time.monotonic()) / (spent / trials if trials else FIRST_TRIAL_SECONDS)
+        trial_s = max(spent / trials, 1e-9) if trials else FIRST_TRIAL_SECONDS
+        in_time = LAST_ROUND_SHARE * (self.deadline - time.monotonic()) / trial_s
         allowed = min((self.max_trials or math.inf) - self.trial_count, self._most_per_task - trials)
         is_first = not task.has_tried(task.space.default)  # the default is then one of the round's trials
         count = int(min(self._per_round, max(in_time, 2), allowed)) - is_first
         proposed = self._search.propose(task, count, self._cost_model) if count > 0 else ()
         schedules = untried(task, map(task.space.complete, proposed), count)
-        if schedules or is_first:
+        if schedules or is_first or task.contender:
             self._in_flight[task_id] = RoundInFlight(
                 task, schedules, self._builder, self._runner, self._artifacts[task_id]
             )
@@ -170,8 +176,15 @@ class TaskScheduler:
     def _store(self, task_id: int) -> list[Record]:
         playing = self._in_flight.pop(task_id)
         trials = playing.finish()
+        self._catch_up()  # first, so as not to store a choice over another tuner's better one
         self._database.add([*trials, playing.task.choice()] if playing.has_improved else trials)
+        self._catch_up()
         return trials
+
+    def _catch_up(self) -> None:
+        after, self._mark = self._mark, self._database.mark()
+        idle = [task for task_id, task in enumerate(self.tasks) if task_id not in self._in_flight]
+        self._cost_model.update(history.absorb(idle, self._database.records(after)))
 
     def _abandon_rounds(self) -> None:
         for task_id in list(self._in_flight):

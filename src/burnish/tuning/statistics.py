@@ -1,5 +1,6 @@
 """The table of tasks."""
 
+import math
 from collections.abc import Sequence
 from typing import TextIO
 
@@ -8,7 +9,7 @@ from rich.table import Table
 
 from burnish.tuning.tasks import Task
 
-_NUMBERS = ("FLOP", "weight", "GFLOP/s", "latency us", "weighted us", "speed-up", "trials", "errors")
+_NUMBERS = ("FLOP", "weight", "GFLOP/s", "latency\nus", "weighted\nus", "speed\nup", "trials", "errors")
 
 
 def total_seconds(tasks: Sequence[Task], *, tuned: bool = True) -> float:
@@ -18,10 +19,10 @@ def total_seconds(tasks: Sequence[Task], *, tuned: bool = True) -> float:
 
 def statistics_table(tasks: Sequence[Task], most_rows: int | None = None) -> Table:
     """With `most_rows`, only the heaviest tasks have one."""
-    table = Table("task", box=None, pad_edge=False)
-    for heading in _NUMBERS:
-        table.add_column(heading, justify="right")
-    table.add_column("done")
+    table = Table(box=None, pad_edge=False, collapse_padding=True)
+    table.add_column("kernel", overflow="ellipsis")  # the only one that gives way on a narrow terminal
+    for heading in (*_NUMBERS, "done"):
+        table.add_column(heading, justify="right", no_wrap=True)
     heaviest = set(sorted(tasks, key=lambda task: (-task.weight * (task.seconds or 0), -task.flop))[:most_rows])
     for task in (task for task in tasks if task in heaviest):
         timing = ["-"] * 4
@@ -29,7 +30,9 @@ def statistics_table(tasks: Sequence[Task], most_rows: int | None = None) -> Tab
             figures = task.flop / seconds / 1e9, seconds * 1e6, task.weight * seconds * 1e6
             timing = [*(f"{figure:,.1f}" for figure in figures), f"{task.speedup:.2f}"]
         counts = len(task.trials), task.build_errors + task.run_errors
-        table.add_row(task.name, f"{task.flop:.3g}", f"{task.weight:g}", *timing, *map(str, counts), "yes" * task.ended)
+        name, power = task.name.removeprefix("kernel_"), min(int(math.log(max(task.flop, 1), 1000)), 4)
+        flop = f"{task.flop / 1000**power:.1f}{' kMGT'[power]}"
+        table.add_row(name, flop, f"{task.weight:g}", *timing, *map(str, counts), "yes" * task.ended)
     total = total_seconds(tasks)
     speedup = f"{total_seconds(tasks, tuned=False) / total:.2f}" if total else "-"
     counts = sum(len(task.trials) for task in tasks), sum(task.build_errors + task.run_errors for task in tasks)

@@ -14,6 +14,9 @@ from burnish.tuning.jobs import BuildResult, RunResult
 from burnish.tuning.space import Key, Space, key_of
 from burnish.version import CODE_REVISION
 
+CONTENDING_GAIN = 1.02  # a single timing that claims less is likely to be noise
+PASSING_FAILURES = ("build", "build timeout", "load", "run timeout")  # a full disk or a busy machine can cause these
+
 
 @dataclass(frozen=True, slots=True)
 class Round:
@@ -47,6 +50,7 @@ class Task:
     candidates: list[Decisions] = field(default_factory=list)
     build_results: list[Future[BuildResult]] = field(default_factory=list)
     run_results: list[Future[RunResult]] = field(default_factory=list)
+    finalists: set[Key] = field(default_factory=set)  # of this run
     _tried: set[Key] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -64,6 +68,11 @@ class Task:
         return self.workload.target.threads
 
     @property
+    def key(self) -> tuple[str, int, str]:
+        """That of its records."""
+        return self.cpu, self.threads, self.work.text
+
+    @property
     def seconds(self) -> float | None:
         """The best schedule's latency."""
         return self.default_seconds and self.default_seconds / self.speedup
@@ -72,6 +81,24 @@ class Task:
     def trial_count(self) -> int:
         """In this run."""
         return sum(each.trials for each in self.rounds)
+
+    @property
+    def contender(self) -> Decisions | None:
+        """The fastest trial that seemed to beat the best, yet has had no final in this run, as when a round is cut."""
+        for trial in sorted(self.trials, key=lambda trial: -(trial.speedup or 0)):
+            if (trial.speedup or 0) < CONTENDING_GAIN * self.speedup:
+                break
+            if (schedule := self.space.complete(trial.schedule)) != self.best and key_of(
+                schedule
+            ) not in self.finalists:
+                return schedule
+        return None
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether its best has been measured against all that the records suggest."""
+        is_unsure = any(trial.failure in PASSING_FAILURES and trial.schedule in self.seeds for trial in self.trials)
+        return bool(self.seconds) and all(map(self.has_tried, self.seeds)) and not is_unsure and not self.contender
 
     def has_tried(self, schedule: Decisions) -> bool:
         return key_of(schedule) in self._tried
@@ -93,10 +120,15 @@ class Task:
 
 
 def tasks_of(program: Program, target: Target) -> list[Task]:
-    """Named as the library's kernels are. A kernel that has no decisions, or no work, has no task."""
-    found, tasks = workloads(program, target), []
+    """Named as the library's kernels are. A kernel that has no decisions, or no work, has no task.
+
+    Kernels that differ only in what their description leaves out, such as a scalar, share their records and so a task.
+    """
+    found = workloads(program, target)
+    tasks: dict[str, Task] = {}
     for number, kernel in enumerate(program.kernels):
         if kernel in found and (space := Space(kernel, target)).default:
-            workload, weight = found[kernel]
-            tasks.append(Task(kernel.name(number), describe(kernel), workload, space, weight, workload.flop))
-    return tasks
+            (workload, weight), work = found[kernel], describe(kernel)
+            task = tasks.setdefault(work.text, Task(kernel.name(number), work, workload, space, 0, workload.flop))
+            task.weight += weight
+    return list(tasks.values())

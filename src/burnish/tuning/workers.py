@@ -20,11 +20,18 @@ R = TypeVar("R")
 
 START_TIMEOUT_S = 120
 
-# It dies with the thread that started it, so that not even kill -9 leaves one behind.
+# When the thread that started it dies, even by kill -9, it clears up and ends itself and its children.
 _WORKER = """
-import ctypes, pickle, signal, sys
+import ctypes, os, pickle, shutil, signal, sys, threading
 from multiprocessing.connection import Connection
-ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+
+def leave(folder=os.environ["TMPDIR"]):
+    shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
+
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
+threading.Thread(target=lambda: (signal.sigwait([signal.SIGUSR2]), leave()), daemon=True).start()
+ctypes.CDLL(None).prctl(1, signal.SIGUSR2)  # PR_SET_PDEATHSIG
 connection = Connection(int(sys.argv[1]))
 try:
     sys.path[:], module = connection.recv()
@@ -37,7 +44,7 @@ try:
         except Exception as error:
             connection.send((False, f"{type(error).__name__}: {error}"))
 except (EOFError, OSError):
-    pass
+    leave()
 """
 
 
@@ -85,6 +92,11 @@ class Workers:
         """`module` is imported before a job's time starts to count."""
         self._count, self._timeout_s, self._module = count, timeout_s, module
         self._pool: _Pool | None = None
+
+    def start(self) -> None:
+        """Ahead of the first job, which then need not wait."""
+        for _ in range(self._count):
+            self.submit(lambda *_: 0, int)
 
     def submit(self, lost: Callable[[bool, str], R], function: Callable[..., R], *arguments: object) -> Future[R]:
         """If the job raises, crashes or hangs, its result is `lost(timed_out, message)`."""
