@@ -119,5 +119,7 @@ def test_the_qdq_form_contracts_integers(node, x, w, axis):
     ("target", "instruction"), [("x86-64-v2", "pmaddwd"), ("x86-64-v3", "vpmaddwd"), ("aarch64-linux", "smlal")]
 )
 def test_integer_products_use_integer_vector_instructions(target, instruction):
-    model = parse("g (uint8[12, 64] x) => (y) { y = MatMulInteger(x, w) }", w=integers("int8", 64, 48))
-    assert burnish.compile(model, target=target).get_lib().get_source("asm").count(f"\t{instruction}") >= 12
+    model = parse("g (uint8[n, 64] x) => (y) { y = MatMulInteger(x, w) }", w=integers("int8", 64, 48))
+    assembly = burnish.compile(model, target=target).get_lib().get_source("asm", "kernel_1_contraction")
+    assert assembly.count(f"\t{instruction}") >= 12
+    assert "\tmovzwl" not in assembly  # a pair is one load

@@ -52,6 +52,8 @@ def _on_integers(out: Writer, name: str, *operands: Value) -> Value:
             return out.binary(name, a, b)
         case "fma":
             return out.binary("add", out.binary("mul", a, operands[1]), b)
+        case "pair":
+            return out.binary("or", out.binary("and", a, number(0xFFFF)), out.binary("shl", b, number(16)))
         case "dot2":
             return _dot2(out, a, b)
         case "lt" | "le" | "eq":

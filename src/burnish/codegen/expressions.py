@@ -14,7 +14,7 @@ from burnish.ir.expr import Cast, Const, Fault, Guard, Inside, Load, Lookup, Non
 from burnish.ir.index import Index, Lane, Max, Min, Polynomial, Quotient, Symbol, nonnegative, stride, terms
 from burnish.ir.loops import Across, Local, Shuffle
 from burnish.ir.node import Node
-from burnish.ir.scalars import BOOL, INT32, INT64, UINT8, DType
+from burnish.ir.scalars import BOOL, INT16, INT32, INT64, UINT8, DType
 
 READ_ONLY = ", !invariant.load !{}"
 
@@ -101,6 +101,11 @@ class Expressions:
         match node:
             case Const():
                 return literal(node.value, node.dtype)
+            case Op("pair", (Cast(Load(tensor, (low,))), Cast(Load(other, (high,))))) if (
+                tensor is other and tensor.dtype == INT16 and high - low == 1 and node.lanes == 1
+            ):  # LLVM merges the two loads only at some addresses
+                note = "" if tensor in self.written else READ_ONLY
+                return out.value(f"load i32, {self.address(tensor, low)}, align 2{note}", INT32)
             case Op(name, operands):
                 return operate(out, name, *map(value, operands))
             case Local(_, dtype, lanes):

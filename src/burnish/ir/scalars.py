@@ -42,6 +42,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "mod": np.mod,
     "pow": np.power,
     "fma": lambda a, b, c: a * b + c,  # rounded once or twice, as the target prefers
+    "pair": lambda low, high: (low & 0xFFFF) | (high << 16),  # two int16 in an int32
     "dot2": _dot2,
     "max": np.maximum,
     "min": np.minimum,

@@ -81,6 +81,7 @@ def decide(stage: Stage, target: Target, decider: Decider) -> ContractionSchedul
         block_tiles = -(-min(block_tiles, tiles) // 2)
     block_tiles = decider.part("block_tiles", block_tiles, ceil_div(row_count, rows))
     group_blocks = 1 if weights_stay or not parts.is_packed else 1.5 * ROWS_PER_FETCH // (rows * block_tiles)
+    unroll = 4 if parts.a.dtype.kind == "f" else 2  # LLVM reorders longer integer sums, and then spills
     return ContractionSchedule(
         lanes=lanes,
         vectors=vectors,
@@ -88,7 +89,9 @@ def decide(stage: Stage, target: Target, decider: Decider) -> ContractionSchedul
         block_tiles=block_tiles,
         group_blocks=decider.part("group_blocks", int(group_blocks), ceil_div(row_count, rows * block_tiles)),
         unroll=decider.among(
-            "unroll", 4, (count for count in (1, 2, 8) if 2 * count <= nominal(parts.runs[1][-1].extent))
+            "unroll",
+            unroll,
+            (count for count in (1, 2, 4, 8) if count == 4 or 2 * count <= nominal(parts.runs[1][-1].extent)),
         ),
         prefetch=parts.is_packed and decider.flag("prefetch", not weights_stay and tiles > 1),
         loop_epilogue=decider.flag("loop_epilogue", len(stage.body.descendants) >= LIGHT_EPILOGUE),

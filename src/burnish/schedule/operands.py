@@ -42,7 +42,7 @@ class Operands:
 
         def both(operand: Expr) -> Expr:
             low, high = (substitute(operand, {last: 2 * pair + half}) for half in (0, 1))
-            return (low & 0xFFFF) | op("shl", guard(inside(2 * pair + 1, last.extent), high, 0), 16)
+            return op("pair", low, guard(inside(2 * pair + 1, last.extent), high, 0))
 
         return replace(self, a=both(self.a), b=both(self.b), depth=(*outer, pair), multiply="dot2")
 
