@@ -22,6 +22,7 @@ from burnish.tuning.space import Space
 
 PAIRED_SECONDS = 10
 STUDIED = ("resnet50", "minilm")
+CURVE = (0.15, 0.25, 0.4)  # shares of the usual time
 
 
 class CountingRunner(tuning.LocalRunner):
@@ -44,7 +45,9 @@ def _database(bench: Bench, name: str, label: str) -> Path:
     return bench.folder / f"{name}-{label}-{60 * bench.minutes:.0f}s-t{bench.threads}.db"
 
 
-def _tuned(bench: Bench, name: str, label: str = "tuned", *, after: Path | None = None, times: int = 1, **how) -> Path:
+def _tuned(
+    bench: Bench, name: str, label: str = "tuned", *, after: Path | None = None, times: float = 1, **how
+) -> Path:
     """The database of a run that takes `times` the usual time. Beside it are the run's figures, as JSON."""
     db = _database(bench, name, label)
     if not (db.exists() and db.with_suffix(".json").exists()):
@@ -126,10 +129,10 @@ def curves(bench: Bench) -> Iterator[Row]:
     name = "resnet50"
     runs = {
         "gradient, cost model": _tuned(bench, name),
-        "gradient, random search": _tuned(bench, name, "random", search=tuning.RandomSearch()),
-        "round-robin, cost model": _tuned(bench, name, "round-robin", scheduler="round-robin"),
+        "gradient, random search": _tuned(bench, name, "random", times=CURVE[-1] + 0.1, search=tuning.RandomSearch()),
+        "round-robin, cost model": _tuned(bench, name, "round-robin", times=CURVE[-1] + 0.1, scheduler="round-robin"),
     }
-    moments = [round(60 * bench.minutes * share) for share in (0.2, 0.5)]
+    moments = [round(60 * bench.minutes * share) for share in CURVE]
     for label, db in runs.items():
         with tuning.Database(db) as database:
             choices = [record for record in database.records() if record.default is not None]
@@ -137,9 +140,8 @@ def curves(bench: Bench) -> Iterator[Row]:
         for moment, path in zip(moments, earlier, strict=True):
             path.unlink(missing_ok=True)
             _store_choices(path, [choice for choice in choices if choice.created <= _figures(db)["start"] + moment])
-        headings = [*(f"{moment} s" for moment in moments), f"{60 * bench.minutes:.0f} s", "Control"]
-        ratios = dict(zip(headings, _over(bench, name, None, *earlier, db), strict=True))
-        yield {"Scheduler and search": label, **ratios, "Trials": str(_figures(db)["trials"])}
+        headings = [*(f"{moment} s" for moment in moments), "Control"]
+        yield {"Scheduler and search": label, **dict(zip(headings, _over(bench, name, None, *earlier), strict=True))}
 
 
 if __name__ == "__main__":

@@ -54,7 +54,7 @@ def _inner_name(name: str, run: Run) -> str:
     return f"{name}_{run.function.parameters[0].name}"
 
 
-@lru_cache(maxsize=128)
+@lru_cache(maxsize=768)
 def _emit_function(name: str, function: Function, symbols: tuple[Symbol, ...], target: Target) -> Definition:
     out = Writer(name, {target.architecture, *target.features})
 

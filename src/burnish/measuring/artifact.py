@@ -56,6 +56,6 @@ def build_artifact(lowered: Lowered, symbols: Sequence[Symbol], target: Target, 
     return Artifact(content, build_func.output_format, entries, {t: lowered.made_from(t) for t in lowered.recipes})
 
 
-@lru_cache(maxsize=256)  # one object for each function, since candidates often share all but one
+@lru_cache(maxsize=768)  # one object for each function, since candidates often share all but one
 def _compiled(definition: Definition, target: Target) -> bytes:
     return compile_object(emit_module([definition], target), target.architecture, target.features)
