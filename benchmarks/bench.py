@@ -41,20 +41,12 @@ class Bench:
             subprocess.run(command, check=True, stdout=sys.stderr)
         return path
 
-    def build(
-        self,
-        name: str,
-        dims: dict[str, int] | None = None,
-        *,
-        threads: int = 0,
-        db: Path | None = None,
-        hub: str = "NONE",
-    ) -> Library:
-        """Untuned, unless there is a `db` or a `hub`; "" is the bundled one. Each is compiled once in a run."""
-        dims, threads = MODELS[name].dims if dims is None else dims, threads or self.threads
-        parts = [db.stem if db else name, *dims.values(), f"t{threads}", *["hub"] * (hub != "NONE")]
+    def build(self, name: str, dims: dict[str, int] | None = None, *, db: Path | None = None) -> Library:
+        """With no hub; untuned, unless there is a `db`. Each is compiled once in a run."""
+        dims = MODELS[name].dims if dims is None else dims
+        parts = [db.stem if db else name, *dims.values(), f"t{self.threads}"]
         if (path := self.folder / f"{'-'.join(map(str, parts))}.so") not in self.built:
-            self.built[path] = Library(path, *compile_model(self.model(name), path, dims, threads, db or "NONE", hub))
+            self.built[path] = Library(path, *compile_model(self.model(name), path, dims, self.threads, db or "NONE"))
         return self.built[path]
 
     def medians(self, feeds: Feeds, *entrants: Entrant) -> list[float]:
