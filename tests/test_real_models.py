@@ -38,10 +38,19 @@ def test_one_library_of_minilm_serves_every_batch_and_length():
 
 
 def test_quantised_minilm_is_as_close_to_its_float_original_as_onnxruntime_gets():
-    feeds = sentences(4, 48)
-    (want,), (theirs,) = (reference(onnx.load(minilm(file)), feeds) for file in ("model.onnx", "model_quantized.onnx"))
-    (ours,) = burnish.compile(minilm("model_quantized.onnx")).session().run(None, feeds)
-    assert np.linalg.norm(ours - want) < 1.1 * np.linalg.norm(theirs - want) < 0.3 * np.linalg.norm(want)
+    session = burnish.compile(minilm("model_quantized.onnx")).session()
+    original, quantised = (onnx.load(minilm(file)) for file in ("model.onnx", "model_quantized.onnx"))
+
+    def errors(feeds):
+        (want,) = reference(original, feeds)
+        results = session.run(None, feeds)[0], reference(quantised, feeds)[0]
+        return [np.linalg.norm(got - want) / np.linalg.norm(want) for got in results]
+
+    ids = np.int64([[101, 1996, 4248, 2829, 4419, 14523, 2058, 1996, 13971, 3899, 1012, 102]])  # "the quick brown fox"
+    ours, theirs = errors({"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0})
+    assert ours < 1.1 * theirs < 0.3
+    ours, theirs = errors(sentences(4, 48))  # on random tokens, quantising alone moves the result by 40%
+    assert ours < 1.1 * theirs
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -53,7 +62,8 @@ def test_the_installed_package_compiles_and_runs_a_model(tmp_path, source):
     if source == "wheel":
         run(sys.executable, "-m", "build", "--wheel", "--outdir", ".", ROOT)
     run("env/bin/pip", "install", "-q", *(tmp_path.glob("*.whl") if source == "wheel" else [f"git+{ROOT.as_uri()}"]))
-    assert list(tmp_path.glob("env/lib/*/site-packages/burnish/py.typed"))
+    (package,) = tmp_path.glob("env/lib/*/site-packages/burnish")
+    assert all((package / name).exists() for name in ("py.typed", "runtime/c/harness.c", "records/bundled/index.json"))
     onnx.save(dense(), tmp_path / "model.onnx")
     np.savez(tmp_path / "in.npz", x=normal(3, 24))
     run("env/bin/burnish", "compile", "model.onnx", "-o", "model.so")
