@@ -107,6 +107,7 @@ def test_the_bundled_hub_is_the_default_and_is_whole(monkeypatch):
     assert hub.location == str(BUNDLED)
     packages = hub.fetch()
     assert [len(hub.choices(package)) for package in packages] == [package.count for package in packages]
+    assert packages and not any(choice.schedule.get("strassen") for each in packages for choice in hub.choices(each))
 
 
 def test_a_hub_is_a_folder_or_a_url(folder, server, monkeypatch):
