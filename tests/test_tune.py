@@ -104,6 +104,11 @@ def test_the_whole_model_is_really_raced(monkeypatch):
     assert report.error < 1e-5
 
 
+@pytest.mark.parametrize(("limit", "pair_s", "seconds"), [(300, 0.1, 7.5), (300, 1, 16), (300, 9, 21), (9000, 1, 30)])
+def test_a_slow_model_gets_a_longer_race(limit, pair_s, seconds):
+    assert tuning.model._race_seconds(limit, pair_s) == pytest.approx(seconds)
+
+
 def test_noise_in_the_model_is_no_gain(monkeypatch):
     untuned, names = {"kernel_0_contraction": 1.0, "kernel_1_contraction": 1.0}, [(0.9, 1.1), (1.1, 0.9)]
     turns = [[untuned, dict(zip(untuned, times, strict=True))] for times in names]

@@ -37,8 +37,10 @@ from burnish.version import CODE_REVISION
 DEFAULT_SECONDS = 300
 TUNED_BUILD = 1.25  # times the untuned model's: Strassen's weights are larger
 ALARMING_FAILURES = 0.25  # of the trials
-RACE_SHARE = 0.025  # of the time limit, for timing the whole model
+RACE_SHARES = (0.025, 0.07)  # of the time limit, for timing the whole model: at least, and at most for a slow one
 RACE_SECONDS = (0.3, 30)  # at least and at most
+ENOUGH_PAIRS = 16  # with fewer, noise can hide a gain of 10%
+GRACE = 1.04  # times the limit, up to which the race goes on if the tuned model was slow to build
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +96,7 @@ def tune_model(model: ModelSource, options: Options, tuner: Tuner, start: float)
             report.tasks = tasks = tasks_of(program, target)
             history.seed(tasks, sources)
             judge = Judge(program, target) if tasks and _runs_here(target) else None
-            race_s = min(max(RACE_SHARE * (limit or DEFAULT_SECONDS / 4), RACE_SECONDS[0]), RACE_SECONDS[1])
+            race_s = _race_seconds(limit or DEFAULT_SECONDS / 4, judge.pair_s if judge else 0)
             reserved_s = TUNED_BUILD * judge.build_s + max(race_s, (FEWEST_PAIRS + 1) * judge.pair_s) if judge else 0
             left = None if deadline is None else deadline - time.monotonic() - reserved_s
             if left is None or left > 0:
@@ -117,7 +119,7 @@ def tune_model(model: ModelSource, options: Options, tuner: Tuner, start: float)
                 sources.replace_stored(database.choices())
                 plans = {kernel: recall(sources, kernel, target) for kernel in program.kernels}
                 plans = {k: each for k, each in plans.items() if each.values != default_plan(k, target).values}
-                _conclude(report, judge, plans, database, deadline, race_s)
+                _conclude(report, judge, plans, database, start + GRACE * (limit or math.inf), race_s)
             elif tasks and deadline and time.monotonic() + reserved_s >= deadline:
                 warnings.warn(f"{limit:g} s is too short to tune this model and check the result", stacklevel=3)
         except KeyboardInterrupt:
@@ -129,6 +131,11 @@ def tune_model(model: ModelSource, options: Options, tuner: Tuner, start: float)
     report.trials = sum(task.trial_count for task in report.tasks)
     report.seconds = time.monotonic() - start
     return report
+
+
+def _race_seconds(limit: float, pair_s: float) -> float:
+    least, most = (share * limit for share in RACE_SHARES)
+    return min(max(min(ENOUGH_PAIRS * pair_s, most), least, RACE_SECONDS[0]), RACE_SECONDS[1])
 
 
 def _runs_here(target: Target) -> bool:
@@ -150,7 +157,7 @@ def _conclude(
     judge: Judge | None,
     plans: Mapping[Kernel, Plan],
     database: Database,
-    deadline: float | None,
+    deadline: float,
     race_s: float,
 ) -> None:
     """`plans` are what `compile` would now use in place of defaults, wherever it finds them."""
@@ -161,7 +168,7 @@ def _conclude(
         return
     new = {task.work.text for task in report.tasks if any(each.gain for each in task.rounds)}
     proven = {describe(kernel).text for kernel, each in plans.items() if not each.source.startswith("adapted")} - new
-    verdict = judge.judge(plans, proven, race_s, deadline or math.inf)
+    verdict = judge.judge(plans, proven, race_s, deadline)
     report.speedup, report.error, report.kept = verdict.speedup, verdict.error, verdict.is_kept
     if verdict.speedup is None:
         warnings.warn(f"the tuned model differs from the untuned by {verdict.error:.1e}, and is not kept", stacklevel=4)
