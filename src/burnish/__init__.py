@@ -22,6 +22,7 @@ from burnish.version import __version__
 
 if TYPE_CHECKING:
     from burnish.api import compile, tune
+    from burnish.inference.dropin import install, uninstall  # type: ignore[import-not-found, unused-ignore]
     from burnish.inference.session import InferenceSession
     from burnish.inference.settings import (
         ExecutionMode,
@@ -61,14 +62,17 @@ __all__ = [
     "disable_telemetry_events",
     "get_available_providers",
     "get_device",
+    "install",
     "load",
     "set_default_logger_severity",
     "tune",
+    "uninstall",
 ]
 
 _SUBMODULES = ("backends", "expr", "tuning")
 _NAMES_BY_MODULE = {
     "api": ("compile", "tune"),
+    "inference.dropin": ("install", "uninstall"),
     "inference.session": ("InferenceSession",),
     "inference.settings": (
         "ExecutionMode",

@@ -1,9 +1,10 @@
 """Describes a model's inputs, outputs and metadata with the same classes as onnxruntime."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from burnish.inference.cache.summary import Declaration
+from burnish.options import Dims
 from burnish.runtime.signature import TensorInfo
 
 _ONNX_NAMES = {"float32": "float", "float64": "double"}  # Other types have the same name in ONNX as in numpy.
@@ -29,8 +30,9 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
-def describe_value(declared: Declaration, dims: Mapping[str, int]) -> NodeArg:
-    shape = [dims.get(extent, extent) if isinstance(extent, str) else extent for extent in declared.shape or ()]
+def describe_value(declared: Declaration, dims: Dims) -> NodeArg:
+    fixed = {name: size for name, size in dims.items() if not isinstance(size, tuple)}
+    shape = [fixed.get(extent, extent) if isinstance(extent, str) else extent for extent in declared.shape or ()]
     return NodeArg(declared.name, _type_name(declared.dtype), shape)
 
 

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from burnish.errors import InputError
 from burnish.inference.cache.summary import Declaration
 from burnish.inference.description import NodeArg, describe_value
+from burnish.options import Dims
 from burnish.runtime.session import as_input
 from burnish.runtime.signature import TensorInfo, describe, dtype_named
 
@@ -24,7 +25,7 @@ class DeclaredInput:
     dim_names: frozenset[str]
 
 
-def declare_input(declared: Declaration, dims: Mapping[str, int]) -> DeclaredInput:
+def declare_input(declared: Declaration, dims: Dims) -> DeclaredInput:
     argument = describe_value(declared, dims)
     ranked = declared.shape is not None
     shape = tuple("?" if extent is None else extent for extent in argument.shape) if ranked else ("...",)

@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike, NDArray
 
 from burnish.errors import OptionError
 from burnish.inference.description import ModelMetadata, NodeArg, describe_value, refine_output
-from burnish.inference.feeds import declare_input
 from burnish.inference.settings import (
     CPU_PROVIDER,
     Providers,
@@ -24,9 +23,15 @@ from burnish.options import Options
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+    from burnish.compiler.frontend.reader import ModelSource
+    from burnish.inference.variants import Variants
+
 
 class InferenceSession:
     """Compiles an ONNX model, or finds it in the disk cache, and runs it as onnxruntime's class of this name does."""
+
+    engine: str = "burnish"  # which one serves the next run; only a session made under `install` has another
+    fallback_reason: str | None = None
 
     def __init__(
         self,
@@ -39,9 +44,6 @@ class InferenceSession:
         custom_ops: Mapping[str, Any] | None = None,
         exact: bool = False,
     ) -> None:
-        from burnish.inference.cache.cached_model import CachedModel
-        from burnish.inference.variants import Variants
-
         if not isinstance(sess_options, SessionOptions | None):
             kind = f"{type(sess_options).__module__}.{type(sess_options).__name__}"
             raise OptionError(f"sess_options is a {kind}", fix="pass a burnish.SessionOptions")
@@ -51,15 +53,21 @@ class InferenceSession:
             warnings.warn(f"burnish makes no optimised ONNX model, so it does not write {path}", stacklevel=2)
         dims = self._settings.dimension_overrides
         threads = thread_count(self._settings)
-        model = CachedModel(path_or_bytes, use_cache=not custom_ops)  # Python functions cannot be hashed into a key.
-        self._inputs = {declared.name: declare_input(declared, dims) for declared in model.summary.inputs}
         options = Options(dims, threads=threads, custom_ops=custom_ops or {}, exact=bool(exact))
-        self._variants = Variants(model, options, self._inputs)
-        self._metadata = ModelMetadata(**model.summary.metadata)
-        self._outputs = [describe_value(declared, dims) for declared in model.summary.outputs]
+        self._variants = self._open(path_or_bytes, options)
+        self._inputs = self._variants.inputs
+        self._metadata = ModelMetadata(**self._variants.summary.metadata)
+        self._outputs = [describe_value(declared, dims) for declared in self._variants.summary.outputs]
         if compiled := self._variants.outputs:
             names = {name for declared in self._inputs.values() for name in declared.dim_names}
             self._outputs = [refine_output(*pair, names) for pair in zip(self._outputs, compiled, strict=True)]
+
+    def _open(self, source: "ModelSource", options: Options) -> "Variants":
+        from burnish.inference.cache.cached_model import CachedModel
+        from burnish.inference.variants import Variants
+
+        # Python functions cannot be hashed into a key.
+        return Variants(CachedModel(source, use_cache=not options.custom_ops), options)
 
     def run(
         self,

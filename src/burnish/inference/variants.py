@@ -9,7 +9,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from math import prod
 from typing import Any, TypeAlias
@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike, NDArray
 from burnish.compiler.ir.index import MAX_EXTENT
 from burnish.errors import ModelError, UnderspecifiedError, UnsuitedShapesError
 from burnish.inference.cache.cached_model import COMPILING, CachedModel
-from burnish.inference.feeds import DeclaredInput, check_feed, free_sizes, unwrap_scalars
+from burnish.inference.feeds import check_feed, declare_input, free_sizes, unwrap_scalars
 from burnish.options import Dims, Options
 from burnish.runtime.session import Session
 from burnish.runtime.signature import TensorInfo
@@ -47,17 +47,27 @@ class Specialisation:
     fixed: FixedSizes = FixedSizes.NOTHING
 
 
+@dataclass(slots=True)
+class Learnt:
+    """What earlier runs turned out to need: by the set of inputs fed, and by their sizes, which takes precedence."""
+
+    by_names: dict[frozenset[str], Specialisation] = field(default_factory=dict)
+    by_sizes: dict[Hashable, Specialisation] = field(default_factory=dict)
+
+    def copy(self) -> "Learnt":
+        return Learnt(self.by_names.copy(), self.by_sizes.copy())
+
+
 class Variants:
     """The libraries of one model, each with its session. `run` picks one, or compiles another."""
 
-    def __init__(self, model: CachedModel, options: Options, inputs: Mapping[str, DeclaredInput]) -> None:
+    def __init__(self, model: CachedModel, options: Options) -> None:
         self._model: CachedModel | None = model
-        self._options, self._inputs = options, inputs
+        self._options, self.summary = options, model.summary
+        self.inputs = inputs = {each.name: declare_input(each, options.dims) for each in model.summary.inputs}
         self._required = {name for name, declared in inputs.items() if not declared.optional}
         self._scalars = [declared.info for declared in inputs.values() if not declared.info.shape]
-        # What earlier runs turned out to need: by the set of inputs fed, and by their sizes, which takes precedence.
-        self._learnt_by_names: dict[frozenset[str], Specialisation] = {}
-        self._learnt_by_sizes: dict[Hashable, Specialisation] = {}
+        self.learnt = Learnt()
         self._sessions: OrderedDict[Hashable, Session] = OrderedDict()  # least recently used first
         self._warned = False
         self._general: Session | None = None  # of the library with no specialisation, if that compiles
@@ -65,9 +75,9 @@ class Variants:
         try:
             compiled = model.compile(self._options_for(self._required))
         except UnderspecifiedError as error:
-            self._check_shape_inputs(error.inputs, stacklevel=4)
+            self._check_shape_inputs(error.inputs, stacklevel=5)
             spec = Specialisation(frozenset(error.inputs)) if error.inputs else Specialisation(fixed=FixedSizes.ONES)
-            self._learnt_by_names[frozenset(self._required)] = spec
+            self.learnt.by_names[frozenset(self._required)] = spec
         else:
             self._general, self.outputs = compiled.session(), compiled.outputs
             fixed = all(isinstance(extent, int) for info in compiled.inputs for extent in info.shape)
@@ -78,22 +88,22 @@ class Variants:
         if isinstance(feed, Mapping):
             if self._scalars:
                 feed = unwrap_scalars(feed, self._scalars)
-            if self._general and not self._learnt_by_sizes and feed.keys() == self._required:
+            if self._general and not self.learnt.by_sizes and feed.keys() == self._required:
                 try:
                     return self._general.run(output_names, feed)
                 except UnsuitedShapesError:
                     if not self._model:
                         raise
-        return self._run_variant(output_names, check_feed(feed, self._inputs))
+        return self._run_variant(output_names, check_feed(feed, self.inputs))
 
     def _run_variant(self, output_names: Sequence[str] | None, arrays: Arrays) -> list[NDArray[Any]]:
         """Specialise further and further until a variant serves this run, and remember what it took."""
         fed = frozenset(arrays)
-        sizes = free_sizes(arrays, self._inputs)
+        sizes = free_sizes(arrays, self.inputs)
         by_ones = fed, tuple(min(size, 2) for size in sizes.values())
         by_shapes = tuple((name, array.shape) for name, array in arrays.items())
-        learnt_for_sizes = self._learnt_by_sizes.get(by_shapes) or self._learnt_by_sizes.get(by_ones)
-        first_spec = learnt_for_sizes or self._learnt_by_names.get(fed, Specialisation())
+        learnt_for_sizes = self.learnt.by_sizes.get(by_shapes) or self.learnt.by_sizes.get(by_ones)
+        first_spec = learnt_for_sizes or self.learnt.by_names.get(fed, Specialisation())
         spec = first_spec
         unsuited: UnsuitedShapesError | None = None
         while True:
@@ -118,12 +128,12 @@ class Variants:
         if spec == first_spec:
             return results
         if not learnt_for_sizes and not unsuited:  # Only the compiler objected, and it would for any sizes.
-            self._learnt_by_names[fed] = replace(spec, fixed=min(spec.fixed, FixedSizes.ONES))
+            self.learnt.by_names[fed] = replace(spec, fixed=min(spec.fixed, FixedSizes.ONES))
         if unsuited and spec.fixed is FixedSizes.SHAPES:
             # The variant that refused these shapes may still serve others with the same dimensions equal to 1.
-            self._learnt_by_sizes[by_shapes] = spec
+            self.learnt.by_sizes[by_shapes] = spec
         elif spec.fixed is not FixedSizes.NOTHING:
-            self._learnt_by_sizes[by_ones] = spec
+            self.learnt.by_sizes[by_ones] = spec
         return results
 
     def _specialise_further(
@@ -144,7 +154,7 @@ class Variants:
         This goes by the declared shapes, so that a test with small inputs already shows a problem with real ones.
         """
         for name in sorted(names):
-            declared = self._inputs[name]
+            declared = self.inputs[name]
             shape = declared.info.shape
             fixed = [extent for extent in shape if isinstance(extent, int)]
             is_list_of_sizes = len(shape) == 1 and declared.info.dtype.kind in "iu"
@@ -166,7 +176,7 @@ class Variants:
         for name, array in values.items():
             _refuse_large_value(name, array.size)
         shapes = {name: array.shape for name, array in others.items() if spec.fixed is FixedSizes.SHAPES}
-        sizes = free_sizes(others, self._inputs) if spec.fixed is FixedSizes.ONES else {}
+        sizes = free_sizes(others, self.inputs) if spec.fixed is FixedSizes.ONES else {}
         # A lower bound of 2 lets the compiler fold tests for 1, such as the If that torch exports for `squeeze`.
         dims: Dims = {name: size if size < 2 else (2, MAX_EXTENT) for name, size in sizes.items()}
         contents = tuple((name, x.shape, x.tobytes()) for name, x in values.items())
@@ -189,7 +199,7 @@ class Variants:
 
     def _options_for(self, inputs: Iterable[str]) -> Options:
         """Drop overrides of dimensions that these inputs lack. onnxruntime ignores them; the compiler would refuse."""
-        present = {dim for name in inputs for dim in self._inputs[name].dim_names}
+        present = {dim for name in inputs for dim in self.inputs[name].dim_names}
         return replace(self._options, dims={dim: size for dim, size in self._options.dims.items() if dim in present})
 
     def _evict(self) -> None:

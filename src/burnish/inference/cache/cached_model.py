@@ -1,7 +1,7 @@
 """Compiles a model through the cache.
 
-There are three kinds of entry: a library; a model's `Summary`; and an `UnderspecifiedError` as JSON. The error says
-that the model needs input values or shapes, and is cached because finding that out takes a compilation.
+There are three kinds of entry: a library; a model's `Summary`; and the compiler's refusal, a `ModelError`, as JSON.
+A refusal is cached because finding it takes a compilation, and it may only say that the model needs values or shapes.
 """
 
 import hashlib
@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING
 from burnish import progress
 from burnish.cache import FOLDER_VARIABLE
 from burnish.compiler.frontend.content import LARGEST_MESSAGE, ModelContent, data_folder, read_content
-from burnish.errors import BuildError, LibraryError, UnderspecifiedError
+from burnish.errors import BuildError, LibraryError, ModelError, OptionError, UnderspecifiedError
 from burnish.inference.cache.folder import CacheFolder, configured_folder, read_entry
 from burnish.inference.cache.keys import ModelKeys, summary_key
 from burnish.inference.cache.loading import load_entry
@@ -46,7 +46,7 @@ class CachedModel:
     """An ONNX model that is parsed only if the cache lacks its summary or a library that is asked for."""
 
     def __init__(self, source: "ModelSource", use_cache: bool = True) -> None:
-        content = read_content(source) or _serialized(source)
+        content = content_of(source)
         self._source = content or source
         self._folder = configured_folder() if use_cache and content else None
         digest = hashlib.sha256(content.data).hexdigest() if content and self._folder else ""
@@ -67,9 +67,8 @@ class CachedModel:
         if not self._folder:
             return summarize(self._read())
         key = summary_key(digest)
-        if entry := self._folder.find(key):
-            with suppress(OSError):  # It may have been evicted since `find`.
-                return Summary.decode(read_entry(entry))
+        if summary := _lookup_summary(self._folder, key):
+            return summary
         summary = summarize(self._read())
         with suppress(OSError), self._folder.drafting(key) as draft:  # `compile` warns of an unusable folder.
             draft.write_bytes(summary.encode())
@@ -107,9 +106,51 @@ class CachedModel:
                 warnings.warn(
                     f"burnish cannot keep libraries in {folder.path} ({reason}), so every session compiles its model; "
                     f"set ${FOLDER_VARIABLE} to another folder, or to NONE",
-                    stacklevel=4,
+                    stacklevel=5,
                 )
             return model
+
+
+class CacheMiss(Exception):
+    """The cache lacks the entry `key`."""
+
+    def __init__(self, key: str) -> None:
+        super().__init__(key)
+        self.key = key
+
+
+class LookupOnlyModel(CachedModel):
+    """Raises `CacheMiss` where a `CachedModel` would parse or compile, and never waits for another process to do so."""
+
+    def _summarize(self, digest: str) -> Summary:
+        if not self._folder:
+            raise OptionError(
+                "a model can be compiled in another process only through the disk cache, which does not take this one",
+                fix=f"set ${FOLDER_VARIABLE} to a folder, and give the model as a path or as bytes",
+            )
+        if summary := _lookup_summary(self._folder, summary_key(digest)):
+            return summary
+        raise CacheMiss(summary_key(digest))
+
+    def compile(self, options: Options, overridden: Collection[str] = ()) -> CompiledModel:
+        assert self._folder
+        self._keys.require_same_data()
+        key = self._keys.key(options, overridden)
+        if model := _lookup(self._folder, key):
+            return model
+        raise CacheMiss(key)
+
+
+def content_of(source: "ModelSource") -> ModelContent | None:
+    """The bytes by which the cache knows a model, or None if it has none."""
+    return read_content(source) or _serialized(source)
+
+
+def _lookup_summary(folder: CacheFolder, key: str) -> Summary | None:
+    if entry := folder.find(key):
+        with suppress(OSError):  # It may have been evicted since `find`.
+            return Summary.decode(read_entry(entry))
+    return None
 
 
 def _through_cache(
@@ -133,8 +174,11 @@ def _through_cache(
             return model
         try:
             build().write_library(draft)
-        except UnderspecifiedError as error:
-            draft.write_text(json.dumps([str(error), error.inputs]))
+        except ModelError as error:
+            if isinstance(error.__cause__, MemoryError | OSError):  # Another try may succeed.
+                raise
+            needed = error.inputs if isinstance(error, UnderspecifiedError) else None
+            draft.write_text(json.dumps([str(error), needed]))
             keep()
             raise
         model = load_entry(draft)  # Load it first: once it is an entry, it may be evicted at any time.
@@ -149,7 +193,8 @@ def _lookup(folder: CacheFolder, key: str) -> CompiledModel | None:
             with entry.open("rb") as file:
                 if is_elf(file.read(4)):
                     return load_entry(entry)
-            raise UnderspecifiedError(*json.loads(read_entry(entry)))
+            message, needed = json.loads(read_entry(entry))
+            raise ModelError(message) if needed is None else UnderspecifiedError(message, needed)
     return None
 
 
