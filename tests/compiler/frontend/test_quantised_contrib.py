@@ -3,9 +3,9 @@
 import numpy as np
 import onnx
 import pytest
+from contrib_nodes import integers, one_node
 from guarded import run_guarded
-from models import assert_same, build, normal, parse, reference
-from onnx.helper import make_node
+from models import assert_same, normal, parse, reference
 from onnxruntime import quantization
 
 import burnish
@@ -15,25 +15,13 @@ from burnish.compiler.frontend.ops.table import operator
 F = np.float32
 
 
-def integers(dtype, *shape):
-    info = np.iinfo(dtype)
-    return np.random.default_rng(shape).integers(info.min, info.max, shape, dtype, endpoint=True)
-
-
-def one_node(op_type, arguments, **attributes):
-    """The model and its feeds, which are the arguments of two or more dimensions. None is an input left out."""
-    names = ["" if x is None else f"x{n}" for n, x in enumerate(arguments)]
-    arrays = {name: np.asarray(x) for name, x in zip(names, arguments, strict=True) if name}
-    feeds = {name: x for name, x in arrays.items() if x.ndim > 1}
-    weights = {name: x for name, x in arrays.items() if name not in feeds}
-    model = build([make_node(op_type, names, ["y"], domain="com.microsoft", **attributes)], feeds, ["y"], weights)
-    model.opset_import.add(domain="com.microsoft", version=1)
-    return model, feeds
-
-
 def cases(dtype):
     def zero(offset):
         return np.array(np.iinfo(dtype).min + offset, dtype)
+
+    def filters(channels):
+        """Of 7 bits, or onnxruntime's kernels may saturate."""
+        return [integers("int8", 4, channels, 3, 2) // 2, F([0.002, 0.001, 0.003, 0.004]), np.zeros(4, "int8")]
 
     a, b = [integers(dtype, 2, 3, 6, 7), F(0.031), zero(120)], [integers(dtype, 3, 1, 7), F(0.017), zero(140)]
     y, unit = [F(0.027), zero(110)], [F(1 / 256), zero(0)]
@@ -53,6 +41,9 @@ def cases(dtype):
         ("QLinearConcat", [*y, *a, integers(dtype, 2, 3, 2, 7), *b[1:]], {"axis": -2}),
         ("QLinearGlobalAveragePool", [*a, F(0.007), zero(99)], {}),
         ("QLinearGlobalAveragePool", [*a, F(0.007), zero(99)], {"channels_last": 1}),
+        ("NhwcMaxPool", a[:1], window | {"ceil_mode": 1}),
+        ("QLinearConv", [*a, *filters(7), *y, np.int32([500, -900, 0, 70])], window | {"channels_last": 1}),
+        ("QLinearConv", [*a, *filters(3), *y], {"dilations": [2, 1]}),
         ("QLinearAveragePool", a + y, window | {"count_include_pad": 1}),
         ("QLinearAveragePool", a + y, window | {"channels_last": 1, "ceil_mode": 1}),
     ]
@@ -93,20 +84,19 @@ X = [integers("uint8", 4, 4), F(0.1), np.uint8(3)]
 @pytest.mark.parametrize(
     ("op_type", "arguments", "attributes", "message"),
     [
-        ("QLinearAdd", X + X, {}, "input 6 is missing"),
+        ("QLinearAdd", X + X, {}, "input 'C_scale' is missing"),
         ("QLinearAdd", X * 3, {}, "cannot take 9 inputs"),
-        ("QLinearSigmoid", [normal(4, 4), *X[1:], *X[1:]], {}, "input 0 cannot be float32"),
-        ("QLinearSigmoid", [*X, F(1), np.int8(0)], {}, "input 4 must be uint8, not int8"),
+        ("QLinearSigmoid", [normal(4, 4), *X[1:], *X[1:]], {}, "input 'X' must be uint8 or int8, not float32"),
+        ("QLinearSigmoid", [*X, F(1), np.int8(0)], {}, "'Y_zero_point' must be uint8 like those before it, not int8"),
         ("QLinearSigmoid", [*X, F([1, 2, 3, 4])], {}, "scale must be a single value"),
         ("QLinearSigmoid", X + X[1:], {"alpha": 1.0}, "no attribute 'alpha'"),
         ("QLinearSoftmax", X + X[1:], {}, "'opset' is missing"),
-        ("QLinearConcat", X[1:] + X + X[:1], {"axis": 0}, "input 6 is missing"),
+        ("QLinearConcat", X[1:] + X + X[:1], {"axis": 0}, "input 'X1_scale' is missing"),
         ("QLinearConcat", X[1:] + X, {"axis": "last"}, "'axis' must be of type int"),
         ("QLinearAveragePool", X + X[1:], {"kernel_shape": [1.5]}, "must be of type ints"),
         ("QLinearGlobalAveragePool", X + X[1:], {}, "at least 3 dimensions"),
         ("QGemm", [*X, *X, None, F(1)], {}, "both y_scale and y_zero_point"),
         ("QGemm", [*X, X[0], F([1, 2]), X[2]], {}, "does not fit axis 1"),
-        ("DynamicQuantizeLSTM", X, {}, "not supported"),
     ],
 )
 def test_malformed_nodes_are_refused(op_type, arguments, attributes, message):

@@ -34,6 +34,21 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Expr], dict[str, float]]] = {
 
 
 @dataclass(frozen=True, slots=True)
+class LayerWeights:
+    """A layer's W or R, indexed by (direction, gate * units + unit, input feature)."""
+
+    values: Tensor
+
+    def rows(self, node: Context, direction: int, start: Index, count: Index) -> Tensor:
+        return node.compute((count, self.values.shape[2]), lambda i: self.values[direction, start + i[0], i[1]])
+
+    def project(self, node: Context, x: Tensor, direction: int, start: Index, count: Index) -> Tensor:
+        """Multiply `x` by the transpose of `count` rows of one direction's weights, starting with row `start`."""
+        rows = self.rows(node, direction, start, count)
+        return node.reduce("add", (*x.shape[:-1], count), x.shape[-1:], lambda i, k: x[i[:-1] + k] * rows[i[-1:] + k])
+
+
+@dataclass(frozen=True, slots=True)
 class _CellStep:
     """What a cell needs for one time step in one direction. Its elements are indexed by (sample, unit)."""
 
@@ -41,14 +56,14 @@ class _CellStep:
     direction: int
     time: Index
     projected: Tensor  # X times W plus its bias, indexed by (time, sample, gate * units + unit)
-    weights: Tensor
+    weights: LayerWeights
     bias: Tensor | None
     peepholes: Tensor | None
     activations: Sequence[Activation]
 
     @property
     def units(self) -> Index:
-        return self.weights.shape[2]
+        return self.weights.values.shape[2]
 
     def recurrence(self, state: Tensor, first: int, count: int) -> Callable[[Shape, int], Expr]:
         """Multiply `state` by the recurrent weights of `count` gates, starting with gate number `first`.
@@ -56,12 +71,14 @@ class _CellStep:
         Returns a function that gives an element of that product, plus the recurrent bias, by index and gate number.
         """
         start = first * self.units
-        result = _projected(self.node, state, self.weights, self.direction, start, count * self.units)
+        result = self.weights.project(self.node, state, self.direction, start, count * self.units)
 
         def element(i: Shape, gate: int) -> Expr:
             unit = gate * self.units + i[1]
             value = result[i[0], unit - start]
-            return value if self.bias is None else value + self.bias[self.direction, self.weights.shape[1] + unit]
+            return (
+                value if self.bias is None else value + self.bias[self.direction, self.weights.values.shape[1] + unit]
+            )
 
         return element
 
@@ -70,12 +87,6 @@ class _CellStep:
         total = self.projected[self.time, i[0], gate * self.units + i[1]] + feedback
         limit = self.node.attribute("clip")
         return self.activations[activation](total if limit is None else clamp_value(total, -limit, limit))
-
-
-def _projected(node: Context, x: Tensor, weights: Tensor, direction: int, start: Index, count: Index) -> Tensor:
-    """Multiply `x` by the transpose of `count` rows of one direction's weights, starting with row `start`."""
-    rows = node.compute((count, weights.shape[2]), lambda i: weights[direction, start + i[0], i[1]])
-    return node.reduce("add", (*x.shape[:-1], count), x.shape[-1:], lambda i, k: x[i[:-1] + k] * rows[i[-1:] + k])
 
 
 def _rnn_cell(step: _CellStep, hidden: Tensor) -> list[Tensor]:
@@ -154,11 +165,17 @@ def _activations(node: Context, kind: _LayerType, directions: int) -> list[list[
 
 
 @operator(*_LAYER_TYPES)
+def layer_operator(
+    node: Context, x: Tensor, input_weights: Tensor, weights: Tensor, *others: Tensor | None
+) -> list[Tensor]:
+    return recurrent_layer(node, x, LayerWeights(input_weights), LayerWeights(weights), *others)
+
+
 def recurrent_layer(
     node: Context,
     x: Tensor,
-    input_weights: Tensor,
-    weights: Tensor,
+    input_weights: LayerWeights,
+    weights: LayerWeights,
     bias: Tensor | None = None,
     lengths: Tensor | None = None,
     hidden: Tensor | None = None,
@@ -175,12 +192,12 @@ def recurrent_layer(
         return transposed(node, tensor, [1, 0, 2]) if batch_first else tensor
 
     x = batch_second(x, "input")
-    require_rank(node, weights, "R", 3, 3)
+    require_rank(node, weights.values, "R", 3, 3)
     steps, batch, features = x.shape
-    units = node.attribute("hidden_size", weights.shape[2])
+    units = node.attribute("hidden_size", weights.values.shape[2])
     width = kind.gates * units
-    require_shape(node, input_weights, "W", (directions, width, features))
-    require_shape(node, weights, "R", (directions, width, units))
+    require_shape(node, input_weights.values, "W", (directions, width, features))
+    require_shape(node, weights.values, "R", (directions, width, units))
     require_shape(node, bias, "B", (directions, 2 * width))
     require_shape(node, lengths, "sequence_lens", [batch])
     require_shape(node, peepholes, "P", (directions, 3 * units))
@@ -197,7 +214,7 @@ def recurrent_layer(
 
     def run(direction: int, activations: Sequence[Activation]) -> list[Tensor]:
         """Run one direction. Return the layer's outputs, with extent 1 on the axis of directions."""
-        projected = products = _projected(node, x, input_weights, direction, 0, width)
+        projected = products = input_weights.project(node, x, direction, 0, width)
         if bias is not None:
             projected = node.compute(products.shape, lambda i: products[i] + bias[direction, i[2]])
 

@@ -1,0 +1,1 @@
+"""The com.microsoft operators that onnxruntime's optimiser and quantiser write, in terms of the standard ones."""
