@@ -6,7 +6,8 @@ from types import MappingProxyType
 from burnish.backends.views import Node, Value
 from burnish.compiler.graph.simplify import reachable
 from burnish.compiler.ir.expr import Tensor
-from burnish.compiler.ir.graph import Graph, Operation, Stage, conditions
+from burnish.compiler.ir.graph import Graph, Operation, Stage
+from burnish.compiler.ir.index import is_late
 
 
 class NodeGraph:
@@ -25,7 +26,7 @@ class NodeGraph:
         for stage in graph.stages:
             owner = owners.get(stage.output)
             stages[owner].append(stage)
-            reads[owner] += (*stage.inputs, *conditions(stage.region))
+            reads[owner] += stage.reads
         # A node such as Shape reads no data, so it must not force its input to be computed and stored.
         self._data_independent = {
             op for op in graph.operations if not any(_is_runtime_input(tensor, op) for tensor in reads[op])
@@ -33,10 +34,16 @@ class NodeGraph:
         for operation in set(graph.operations) - self._data_independent:
             reads[operation] += filter(None, operation.inputs)
         # The tensors that must be stored, whichever nodes read them.
-        self.results = {*(port.tensor for port in graph.outputs), *reads[None]}
+        self.results = {*graph.roots, *reads[None]}
         self.copies: list[Stage] = stages[None]  # They copy a tensor into an output's own buffer.
 
         sources = {op: {owners[t] for t in reads[op] if t in owners} - {op} for op in graph.operations}
+        # A node may rely on a check of late sizes without using them, so it stays behind the nodes that find them.
+        self._finding_sizes = {owners.get(symbol.source) for symbol in graph.late_symbols}
+        latest: set[Operation] = set()
+        for operation in graph.operations:
+            sources[operation] |= latest
+            latest = {operation} if operation in self._finding_sizes else latest
         live = reachable(sources, (owners[tensor] for tensor in self.results if tensor in owners))
         used = self.results.union(*(set(reads[op]) - set(op.written) for op in live))
         nodes = {op: self._view(op, used) for op in graph.operations if op in live}
@@ -74,7 +81,12 @@ class NodeGraph:
         """Why no external back end can take this node, so that it must become kernels. Empty if one can."""
         if any(hasattr(value, "node") for value in node.attributes.values()):
             return "it holds a graph"
-        if self.operations[node] in self._data_independent or not any(node.outputs):
+        operation = self.operations[node]
+        extents = (extent for value in node.inputs + node.outputs if value for extent in value.shape)
+        symbols = (symbol for stage in self.stages[node] for symbol in stage.symbols)
+        if operation in self._finding_sizes or is_late(*extents, *symbols):
+            return "its sizes are known only during the run"
+        if operation in self._data_independent or not any(node.outputs):
             return "it needs no data of the run"
         return ""
 

@@ -15,7 +15,7 @@ import numpy as np
 from burnish.compiler.frontend.constants import Constants
 from burnish.compiler.ir.expr import Const, Expr, Load, Reduce, Tensor, combined, const
 from burnish.compiler.ir.graph import ControlRegion, DimensionCheck, Port, Stage, conditions
-from burnish.compiler.ir.index import MAX_EXTENT, Index, Shape, Symbol, Var, extents, nominal, nonnegative
+from burnish.compiler.ir.index import MAX_EXTENT, Index, LateSymbol, Shape, Symbol, Var, extents, nominal, nonnegative
 from burnish.compiler.ir.index import product as size_of
 from burnish.compiler.ir.node import Node, find, rewrite, substitute
 from burnish.compiler.ir.scalars import Array, DType
@@ -81,7 +81,7 @@ class GraphBuilder:
 
     @contextmanager
     def in_region(
-        self, count: Index = 1, counter: Symbol | None = None, condition: Tensor | None = None
+        self, count: Index = 1, counter: LateSymbol | None = None, condition: Tensor | None = None
     ) -> Iterator[None]:
         """Put the stages that are added meanwhile into a loop of `count` iterations, or under a `condition`."""
         outer = self.region

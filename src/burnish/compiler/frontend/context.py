@@ -10,7 +10,7 @@ from burnish.compiler.frontend.dimensions import as_index
 from burnish.compiler.ir import expr
 from burnish.compiler.ir.expr import Const, Expr, Fault, Tensor
 from burnish.compiler.ir.graph import DimensionCheck, Origin, Stage, axes_for, enclosing
-from burnish.compiler.ir.index import MAX_EXTENT, Index, Shape, Symbol, nonnegative
+from burnish.compiler.ir.index import MAX_EXTENT, Index, LateSymbol, Shape, nonnegative
 from burnish.compiler.ir.scalars import DType
 from burnish.errors import ModelError, UnderspecifiedError
 
@@ -116,7 +116,7 @@ class Context:
         for history, state in zip(histories, initial, strict=True):
             self.write(history, state, 0)
         # No dimension has this upper bound, so the counter is distinct even from a dimension of the same name.
-        t = Symbol(f"step{len(enclosing(self.builder.region))}", 0, MAX_EXTENT + 1)
+        t = LateSymbol(f"step{len(enclosing(self.builder.region))}", 0, MAX_EXTENT + 1, None, "")
 
         def current(history: Tensor) -> Tensor:
             return self.compute(history.shape[1:], lambda i: history[(t, *i)])

@@ -31,7 +31,7 @@ from burnish.compiler.frontend.structure import (
     sort_nodes,
 )
 from burnish.compiler.ir.expr import Tensor, cast
-from burnish.compiler.ir.graph import DimensionCheck, Graph, Operation, Origin, Port, Stage, axes_for, conditions
+from burnish.compiler.ir.graph import DimensionCheck, Graph, Operation, Origin, Port, Stage, axes_for
 from burnish.compiler.ir.scalars import FLOAT32, HALVES, DType
 from burnish.errors import ModelError
 from burnish.options import Options
@@ -86,8 +86,7 @@ def _define_inputs(builder: GraphBuilder, graph: GraphProto, options: Options, s
 
 def _tensors_read(stages: Sequence[Stage], operations: Sequence[Operation]) -> set[Tensor]:
     """Find what the stages read, and what a back end would read if it ran a node in their place."""
-    tensors = {tensor for stage in stages for tensor in stage.inputs}
-    tensors.update(tensor for region in {stage.region for stage in stages} for tensor in conditions(region))
+    tensors = {tensor for stage in stages for tensor in stage.reads}
     tensors.update(tensor for operation in operations for tensor in operation.inputs if tensor)
     return tensors
 

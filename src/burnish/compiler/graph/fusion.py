@@ -17,7 +17,7 @@ from dataclasses import dataclass, field, replace
 from burnish.compiler.graph.axes import split_axes
 from burnish.compiler.graph.simplify import definitions, has_nested_divisions
 from burnish.compiler.ir.expr import Expr, Guard, Load, Lookup, Reduce, Tensor
-from burnish.compiler.ir.graph import Family, Graph, Stage, conditions
+from burnish.compiler.ir.graph import Family, Graph, Stage
 from burnish.compiler.ir.index import Shape, Var, extents, is_affine, nominal, product
 from burnish.compiler.ir.node import find, substitute
 
@@ -48,8 +48,7 @@ class _Use:
 
 def fuse(graph: Graph) -> Graph:
     movable = definitions(graph)
-    region_conditions = [tensor for stage in graph.stages for tensor in conditions(stage.region)]
-    for tensor in graph.kept + region_conditions:
+    for tensor in graph.kept:
         movable.pop(tensor, None)
     statistics = _row_statistics(graph.stages)
     readers: dict[Tensor, set[_FusedGroup]] = defaultdict(set)

@@ -14,7 +14,7 @@ from burnish.compiler.graph.fusion import is_padding
 from burnish.compiler.graph.patterns import find_convolution, suits_strassen
 from burnish.compiler.graph.rounding import rounding_sensitive
 from burnish.compiler.ir.expr import Fault, Load, Tensor
-from burnish.compiler.ir.graph import External, Graph, Stage, conditions, enclosing
+from burnish.compiler.ir.graph import External, Graph, Stage, enclosing
 from burnish.compiler.ir.index import MAX_EXTENT, Index, Symbol, nominal, terms
 from burnish.compiler.ir.node import Node, find, substitute
 from burnish.compiler.ir.program import Call, Kernel, Program
@@ -30,8 +30,7 @@ def extract_kernels(graph: Graph, exact: bool) -> Program:
     """Turn the graph into calls to kernels. `exact` rules out algorithms that round unlike the direct sum."""
     uses = Counter(tensor for stage in graph.stages for tensor in (stage.output, *stage.inputs))
     uses.update(tensor.flat for tensor in graph.kept)
-    uses.update(tensor.flat for stage in graph.stages for tensor in conditions(stage.region))
-    ranks = {symbol: rank for rank, symbol in enumerate(graph.symbols + graph.counters)}
+    ranks = {symbol: rank for rank, symbol in enumerate(graph.all_symbols)}
     chains: dict[int, tuple[Stage, ...]] = {}  # by the number of their last stage, which is where they run
     open_ends: dict[Tensor, int] = {}  # the outputs from which a chain may go on, with that chain's number
     for number, stage in enumerate(graph.stages):

@@ -62,10 +62,13 @@ class _Layouts:
         ports = graph.inputs + graph.outputs
         self.orders: dict[Tensor, Sequence[int]] = {port.tensor: range(port.tensor.rank) for port in ports}
         self.orders.update(graph.orders)
+        self.states = {carry.update: carry.state for carry in graph.carries}
         self.numbers = count()
 
     def place(self, stage: Stage) -> None:
         """Order the stage's loops, choose its output's layout unless that is fixed already, and flatten it."""
+        if state := self.states.get(stage.output):
+            self.orders[stage.output] = self.orders.get(state, range(state.rank))
         stage = split_axes(stage.rewrite(self.flat_variable))
         is_contraction = stage.family == "contraction" and bool(column_axes(stage))
         if is_contraction:

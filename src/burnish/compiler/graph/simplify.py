@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from burnish.compiler.ir.expr import Expr, Load, Lookup, Reduce, Tensor
-from burnish.compiler.ir.graph import Graph, LazyConstants, Stage, conditions
+from burnish.compiler.ir.graph import Graph, LazyConstants, Stage
 from burnish.compiler.ir.index import Pair
 from burnish.compiler.ir.node import Node, contains, find
 
@@ -18,6 +18,7 @@ MAX_DIVISION_DEPTH = 2  # a view that nests more divisions than this has not sim
 def definitions(graph: Graph) -> dict[Tensor, Stage]:
     """Map each tensor that a single stage fills to that stage. Only such a tensor can be computed elsewhere."""
     writers = Counter(stage.output for stage in graph.stages)
+    writers.update(carry.state for carry in graph.carries)
     return {stage.output: stage for stage in graph.stages if writers[stage.output] == 1 and stage.fills_output}
 
 
@@ -25,15 +26,19 @@ def remove_unused(graph: Graph) -> Graph:
     """Dead-code elimination: drop the stages, constants and external regions that no output needs."""
     sources: dict[Tensor, list[Tensor]] = defaultdict(list)
     for stage in graph.stages:
-        sources[stage.output] += (*stage.inputs, *conditions(stage.region))
+        sources[stage.output] += stage.reads
+    for carry in graph.carries:
+        sources[carry.state].append(carry.update)
     sources.update((tensor, list(external.inputs)) for external in graph.externals for tensor in external.outputs)
-    needed = reachable(sources, (port.tensor for port in graph.outputs))
+    needed = reachable(sources, graph.roots)
     return replace(
         graph,
         stages=tuple(stage for stage in graph.stages if stage.output in needed),
         constants=LazyConstants({tensor: graph.getter(tensor) for tensor in graph.constants if tensor in needed}),
         externals=tuple(external for external in graph.externals if not needed.isdisjoint(external.outputs)),
         operations=(),
+        late_symbols=tuple(symbol for symbol in graph.late_symbols if symbol.source in needed),
+        carries=tuple(carry for carry in graph.carries if carry.state in needed),
     )
 
 

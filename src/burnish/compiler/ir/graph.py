@@ -6,12 +6,18 @@ from functools import partial
 from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 from burnish.compiler.ir.expr import TRUE, Choose, Expr, Load, Reduce, Tensor
-from burnish.compiler.ir.index import Index, Shape, Symbol, Var, extents, product
+from burnish.compiler.ir.index import Index, LateSymbol, Shape, Symbol, Var, extents, product
 from burnish.compiler.ir.node import cached_property, find, rewrite, substitute
 from burnish.compiler.ir.scalars import Array
 from burnish.runtime.manifest import NodeInfo
 
 Family: TypeAlias = Literal["map", "row", "window", "contraction", "scatter"]
+
+# Values that the runtime gives each run, in the order of runtime/c/program.h. No dimension has their upper bound.
+RUN_NUMBER = Symbol("run_number", 0, 2**60)  # how many runs the session has started before this one
+SESSION_SEED = Symbol("session_seed", 0, 2**60)  # random bits, drawn anew for each session and process
+MEMORY_BYTES = Symbol("memory_bytes", 0, 2**60)  # the size of the machine's memory
+RUNTIME_SYMBOLS = (RUN_NUMBER, SESSION_SEED, MEMORY_BYTES)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -35,16 +41,28 @@ class Origin:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class ControlRegion:
-    """Consecutive stages that run `count` times, and only if the single element of `condition` is true.
+    """Consecutive stages that run up to `count` times, for as long as the single element of `condition` is true.
 
-    A loop keeps the state of every iteration, along a leading axis that `counter` indexes. So no element is written
-    twice, and passes may move a stage within its region as freely as anywhere else.
+    With a `counter` it is a loop, and without one a branch. No element is written twice within one iteration, so passes
+    may move a stage within its region as freely as anywhere else. `Carry` passes values on to the next iteration.
     """
 
     parent: "ControlRegion | None"
     count: Index = 1
-    counter: Symbol | None = None
+    counter: LateSymbol | None = None
     condition: Tensor | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Carry:
+    """A state of a loop. It is written before the loop, and becomes `update` at the end of each iteration.
+
+    Nothing is copied for that: the two tensors have the same layout, and exchange their memory.
+    """
+
+    region: ControlRegion
+    state: Tensor
+    update: Tensor
 
 
 def enclosing(region: ControlRegion | None) -> list[ControlRegion]:
@@ -55,6 +73,11 @@ def enclosing(region: ControlRegion | None) -> list[ControlRegion]:
 def conditions(region: ControlRegion | None) -> list[Tensor]:
     """The tensors that decide whether the region runs."""
     return [each.condition for each in enclosing(region) if each.condition is not None]
+
+
+def sources(*values: Index) -> list[Tensor]:
+    """The tensors behind the late symbols in `values`."""
+    return [symbol.source for symbol in find(LateSymbol, *values) if symbol.source is not None]
 
 
 @dataclass(frozen=True)
@@ -92,9 +115,15 @@ class Stage:
         """The reductions in the body, each after those whose results it uses."""
         return find(Reduce, self.body)
 
-    @property
+    @cached_property
+    def reads(self) -> list[Tensor]:
+        """All that must be computed before the stage: its inputs, its regions' conditions, and its late sizes."""
+        counts = (region.count for region in enclosing(self.region))
+        return [*self.inputs, *conditions(self.region), *sources(*self.symbols, *counts)]
+
+    @cached_property
     def symbols(self) -> list[Symbol]:
-        """The free dimensions and loop counters that the stage uses."""
+        """The free dimensions, late symbols and loop counters that the stage uses."""
         tensors, axes = (self.output, *self.inputs), self.axes + self.inner_axes
         return find(Symbol, *self.parts, *extents(axes), *(tensor.size for tensor in tensors))
 
@@ -146,7 +175,7 @@ class Stage:
 
 @dataclass(frozen=True, slots=True)
 class DimensionCheck:
-    """A condition on the run-time dimensions: `margin` must not be negative."""
+    """A condition on sizes: `margin` must not be negative. It is tested as soon as its symbols have values."""
 
     margin: Index
     message: str
@@ -219,6 +248,8 @@ class Graph:
     checks: tuple[DimensionCheck, ...]
     labels: Mapping[str, str]  # the model's names for tensors
     operations: tuple[Operation, ...] = ()
+    late_symbols: tuple[LateSymbol, ...] = ()  # not counting the loops' counters
+    carries: tuple[Carry, ...] = ()
     # The partition pass fills in the rest.
     backends: tuple[str, ...] = ("native",)
     externals: tuple[External, ...] = ()  # each after those that it depends on
@@ -227,9 +258,22 @@ class Graph:
 
     @property
     def kept(self) -> list[Tensor]:
-        """The tensors that must be in memory, because something other than a stage reads them."""
-        external_inputs = [tensor for external in self.externals for tensor in external.inputs]
-        return [port.tensor for port in self.outputs] + external_inputs
+        """The tensors that must be in memory, because something other than a stage's loads reads them."""
+        regions = dict.fromkeys(stage.region for stage in self.stages)
+        return [
+            *(port.tensor for port in self.outputs),
+            *(tensor for external in self.externals for tensor in external.inputs),
+            *(tensor for region in regions for tensor in conditions(region)),
+            *(tensor for carry in self.carries for tensor in (carry.state, carry.update)),
+            *sources(*self.late_symbols),
+        ]
+
+    @property
+    def roots(self) -> list[Tensor]:
+        """The tensors that every run needs: the outputs, and the late sizes in their shapes and in the checks."""
+        outputs = [port.tensor for port in self.outputs]
+        extents = (extent for tensor in outputs for extent in tensor.shape)
+        return outputs + sources(*extents, *(check.margin for check in self.checks))
 
     @property
     def symbols(self) -> list[Symbol]:
@@ -240,6 +284,10 @@ class Graph:
     def counters(self) -> list[Symbol]:
         regions = (region for stage in self.stages for region in enclosing(stage.region))
         return list(dict.fromkeys(region.counter for region in regions if region.counter is not None))
+
+    @property
+    def all_symbols(self) -> list[Symbol]:
+        return [*self.symbols, *RUNTIME_SYMBOLS, *self.counters, *self.late_symbols]
 
     def getter(self, constant: Tensor) -> Callable[[], Array]:
         """Return a function that fetches the constant's value, which may mean folding it again."""

@@ -110,6 +110,17 @@ class Symbol(Atom):
         return self.name
 
 
+class LateSymbol(Symbol):
+    """A size that becomes known only during the run, such as the number of boxes that a detector keeps.
+
+    It takes the value of `source`, a tensor of one int64, each time that is written. A value beyond the bounds ends the
+    run with the message `fault`, so the prover may rely on them. A loop's counter is a late symbol without a source.
+    """
+
+    source: Any
+    fault: str
+
+
 class Ranged(Atom):
     """An atom about which the algebra knows only that it lies in [0, extent)."""
 
@@ -541,6 +552,11 @@ def size_at(value: Index, sizes: Mapping[Symbol, int]) -> int:
     result = substitute(value, {symbol: sizes.get(symbol, symbol.low) for symbol in find(Symbol, value)})
     assert isinstance(result, int)
     return result
+
+
+def is_late(*values: Index) -> bool:
+    """Whether any of the values is known only during the run."""
+    return bool(find(LateSymbol, *values))
 
 
 def flatten(indices: Sequence[Index], shape: Sequence[Index]) -> Index:

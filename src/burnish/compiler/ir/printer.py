@@ -133,7 +133,12 @@ def _comment(origins: Iterable[Origin]) -> str:
 def format_region(region: ControlRegion | None) -> str:
     text = ""
     for each in enclosing(region):
-        text += f"[{each.counter} < {each.count}] " if each.counter else f"[if {each.condition}] "
+        if each.counter is None:
+            text += f"[if {each.condition}] "
+        elif each.condition is None:
+            text += f"[{each.counter} < {each.count}] "
+        else:
+            text += f"[{each.counter} < {each.count} while {each.condition}] "
     return text
 
 
@@ -153,6 +158,8 @@ def format_graph(graph: Graph) -> str:
     used = dict.fromkeys(tensor for stage in graph.stages for tensor in stage.inputs if tensor in graph.constants)
     lines = [f"input {_declare(port.tensor)}  # {port.name!r}" for port in graph.inputs]
     lines += [f"constant {_declare(tensor)}  # {graph.labels.get(tensor.name, '')!r}" for tensor in used]
+    lines += [f"late {symbol} = {symbol.source}[0]" for symbol in graph.late_symbols]
+    lines += [f"{format_region(carry.region)}carry {carry.state} = {carry.update}" for carry in graph.carries]
     lines += [f"check {check.margin} >= 0" for check in graph.checks]
     lines += (format_region(stage.region) + format_stage(stage) for stage in graph.stages)
     for external in graph.externals:

@@ -25,8 +25,9 @@ def require_of(stage: Stage, holds: bool, problem: str) -> None:
 def verify_graph(graph: Graph) -> None:
     ready = {tensor.flat for tensor in (*(port.tensor for port in graph.inputs), *graph.constants)}
     ready.update(tensor.flat for external in graph.externals for tensor in external.outputs)
+    ready.update(carry.state.flat for carry in graph.carries)  # nothing writes a state that starts empty
     for stage in graph.stages:
-        is_ready = all(tensor.flat in ready or tensor.size == 0 for tensor in stage.inputs)
+        is_ready = all(tensor.flat in ready or tensor.size == 0 for tensor in stage.reads)
         require_of(stage, is_ready, "reads a tensor before it is written")
         _verify_stage(stage)
         ready.add(stage.output.flat)
@@ -52,6 +53,7 @@ def verify_program(program: Program) -> None:
             require_of(stage, set(kernel.dimensions).issuperset(stage.symbols), "uses a dimension of the model's")
             known.add(stage.output)
     ready = {port.tensor.flat for port in program.graph.inputs} | program.graph.constants.keys()
+    ready.update(carry.state.flat for carry in program.graph.carries)
     for step in program.steps:
         ready.update(results(step))
         require(all(each in ready or each.size == 0 for each in step.arguments), f"{results(step)} come too early")
