@@ -19,7 +19,7 @@ from burnish.compiler.ir.scalars import BOOL, FLOAT64
 _DOUBLE = 11  # ONNX's number for the type
 
 
-def _split_heads(node: Context, x: Tensor, attribute: str) -> Tensor:
+def split_heads(node: Context, x: Tensor, attribute: str) -> Tensor:
     """Return `x` with the axes (batch, head, token, feature). `attribute` names the number of heads."""
     if x.rank == 4:
         return x
@@ -28,7 +28,7 @@ def _split_heads(node: Context, x: Tensor, attribute: str) -> Tensor:
     return transposed(node, apart, [0, 2, 1, 3])
 
 
-def _merge_heads(node: Context, x: Tensor) -> Tensor:
+def merge_heads(node: Context, x: Tensor) -> Tensor:
     batch, heads, tokens, features = x.shape
     return reshaped(node, transposed(node, x, [0, 2, 1, 3]), (batch, tokens, heads * features))
 
@@ -105,8 +105,8 @@ def attention(
     require_rank(node, value, "value", rank, rank)
     if (past_key is None) != (past_value is None) or (past_key is not None and lengths is not None):
         node.fail("past_key and past_value must come together, and without nonpad_kv_seqlen")
-    query = _split_heads(node, query, "q_num_heads")
-    key, value = (_split_heads(node, x, "kv_num_heads") for x in (key, value))
+    query = split_heads(node, query, "q_num_heads")
+    key, value = (split_heads(node, x, "kv_num_heads") for x in (key, value))
     past: Index = 0
     if past_key is not None and past_value is not None:
         key, value = concatenated(node, [past_key, key], 2), concatenated(node, [past_value, value], 2)
@@ -125,13 +125,13 @@ def attention(
 
     result = converted(node, _grouped_product(node, converted(node, weights, value.dtype), value), query.dtype)
     qk_output = (scores, capped, masked, weights)[choice(node, "qk_matmul_output_mode", range(4))]
-    return [result if rank == 4 else _merge_heads(node, result), key, value, converted(node, qk_output, query.dtype)]
+    return [result if rank == 4 else merge_heads(node, result), key, value, converted(node, qk_output, query.dtype)]
 
 
 @operator("RotaryEmbedding")
 def rotary_embedding(node: Context, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None = None) -> Tensor:
     require_rank(node, x, "input", 3, 4)
-    heads = _split_heads(node, x, "num_heads")
+    heads = split_heads(node, x, "num_heads")
     batch, _, tokens, features = heads.shape
     rotated = node.attribute("rotary_embedding_dim") or features
     for margin in (rotated, features - rotated):
@@ -168,4 +168,4 @@ def rotary_embedding(node: Context, x: Tensor, cos: Tensor, sin: Tensor, positio
     if rotated != features:
         rest = node.compute((*outer, features - rotated), lambda i: heads[(*i[:3], i[3] + rotated)])
         result = concatenated(node, [result, rest], 3)
-    return result if x.rank == 4 else _merge_heads(node, result)
+    return result if x.rank == 4 else merge_heads(node, result)
