@@ -38,7 +38,16 @@ class Schema(NamedTuple):
 
 @cache
 def _schema(op_type: str, opset: int) -> Schema:
-    schema = defs.get_schema(op_type, opset)
+    return _summarised(defs.get_schema(op_type, opset))
+
+
+@cache
+def newest_schema(domain: str, op_type: str) -> Schema:
+    """Return the latest schema of an operator in one of ONNX's other domains, such as ai.onnx.ml."""
+    return _summarised(defs.get_schema(op_type, domain))
+
+
+def _summarised(schema: defs.OpSchema) -> Schema:
     optional = defs.OpSchema.FormalParameterOption.Optional
     attributes: dict[str, Any] = schema.attributes
     defaults = {name: formal.default_value for name, formal in attributes.items()}
