@@ -22,10 +22,12 @@ from burnish.version import __version__
 
 if TYPE_CHECKING:
     from burnish.api import compile, tune
+    from burnish.inference.binding import IOBinding
     from burnish.inference.dropin import install, uninstall  # type: ignore[import-not-found, unused-ignore]
     from burnish.inference.session import InferenceSession
     from burnish.inference.settings import (
         ExecutionMode,
+        ExecutionOrder,
         GraphOptimizationLevel,
         RunOptions,
         SessionOptions,
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
         get_device,
         set_default_logger_severity,
     )
+    from burnish.inference.values import OrtValue
     from burnish.model import CompiledModel, KernelModule, load
     from burnish.runtime.session import Session
     from burnish.runtime.signature import TensorInfo
@@ -44,13 +47,16 @@ __all__ = [
     "CompiledModel",
     "DeviceError",
     "ExecutionMode",
+    "ExecutionOrder",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "InputError",
     "KernelModule",
     "LibraryError",
     "ModelError",
     "OptionError",
+    "OrtValue",
     "RecordsError",
     "RunError",
     "RunOptions",
@@ -72,10 +78,12 @@ __all__ = [
 _SUBMODULES = ("backends", "expr", "tuning")
 _NAMES_BY_MODULE = {
     "api": ("compile", "tune"),
+    "inference.binding": ("IOBinding",),
     "inference.dropin": ("install", "uninstall"),
     "inference.session": ("InferenceSession",),
     "inference.settings": (
         "ExecutionMode",
+        "ExecutionOrder",
         "GraphOptimizationLevel",
         "RunOptions",
         "SessionOptions",
@@ -84,6 +92,7 @@ _NAMES_BY_MODULE = {
         "get_device",
         "set_default_logger_severity",
     ),
+    "inference.values": ("OrtValue",),
     "model": ("CompiledModel", "KernelModule", "load"),
     "runtime.session": ("Session",),
     "runtime.signature": ("TensorInfo",),

@@ -21,6 +21,7 @@ from burnish.compiler import pipeline
 from burnish.inference.cache import folder as cache_folder
 from burnish.inference.cache import keys, loading
 from burnish.inference.cache.folder import CacheFolder, configured_folder
+from burnish.inference.edits import Edits
 from burnish.options import Options
 from burnish.target import usable_cores
 
@@ -145,11 +146,11 @@ def test_everything_that_steers_the_compiler_is_in_the_key(monkeypatch):
     values = [np.array([1, 2]), np.array([2, 1]), np.array([[1, 2]]), np.array([1, 2], np.uint64)]
     choices = [Options(), Options(threads=7), Options(dims={"N": 1}), Options(dims={"N": 2}), Options(target="x86-64")]
     choices += [Options(shapes={"x": (1, 8)}), *(Options(values={"s": value}) for value in values)]
-    found = [model.key(options, ()) for options in choices] + [model.key(Options(), ["w"])]
-    assert found[0] == model.key(Options(), ())
+    found = [model.key(options, Edits()) for options in choices] + [model.key(Options(), Edits(("w",)))]
+    assert found[0] == model.key(Options(), Edits())
     for name in ("describe_machine", "describe_compiler"):
         monkeypatch.setattr(keys, name, lambda: ["another"])
-        found.append(model.key(Options(), ()))
+        found.append(model.key(Options(), Edits()))
     assert len(set(found)) == len(found)
 
 

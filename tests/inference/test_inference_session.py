@@ -15,7 +15,7 @@ from onnx import helper
 
 import burnish
 from burnish.compiler import pipeline
-from burnish.errors import UnsuitedShapesError
+from burnish.errors import UnderspecifiedError, UnsuitedShapesError
 from burnish.inference import variants
 
 RESHAPE = "g (float[N, 6] x, int64[2] s) => (float[?, ?] y) { r = Relu(x)\n y = Reshape(r, s) }"
@@ -138,15 +138,15 @@ def test_warns_that_no_optimised_model_is_written(tmp_path):
         open_session(parse(RESHAPE), options)
 
 
-def test_a_scalar_input_takes_an_array_of_one_element():
+def test_a_scalar_input_takes_any_array(compiled):
     session = open_session(model := parse("g (float[2, 3] x, float gain) => (float[2, 3] y) { y = Mul(x, gain) }"))
     for gain in (normal(1), normal(1, 1, seed=1), [2.0]):
         agree(session, model, x=normal(2, 3), gain=gain)
-    with pytest.raises(burnish.InputError, match=r"input 'gain'.* got float32\[3\]"):
-        session.run(None, {"x": normal(2, 3), "gain": normal(3)})
+    assert len(compiled) == 1
+    agree(session, model, x=normal(2, 3), gain=normal(3))
 
 
-@pytest.mark.parametrize("name", ["GraphOptimizationLevel", "ExecutionMode"])
+@pytest.mark.parametrize("name", ["GraphOptimizationLevel", "ExecutionMode", "ExecutionOrder"])
 def test_enums_match(name):
     ours, theirs = ({k: int(v) for k, v in getattr(ort, name).__members__.items()} for ort in (burnish, onnxruntime))
     assert ours == theirs
@@ -178,8 +178,8 @@ def test_providers():
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"providers": "CPUExecutionProvider"}, "must be a list"),
-        ({"sess_options": onnxruntime.SessionOptions()}, "pass a burnish.SessionOptions"),
+        ({"providers": 1}, "must be a list"),
+        ({"sess_options": ["CPUExecutionProvider"]}, "pass a SessionOptions"),
         ({"sess_options": burnish.SessionOptions(intra_op_num_threads=1.5)}, "threads must be"),
     ],
 )
@@ -209,11 +209,42 @@ def test_compiles_once_for_each_value_that_decides_a_shape(compiled):
     assert [set(call.values) for call in compiled] == [{"s", "axes"}] * 3
 
 
-def test_compiles_for_each_shape_when_the_rank_is_unknown(compiled):
+def test_compiles_for_each_rank_when_the_rank_is_unknown(compiled):
     session = open_session(model := parse("g (float[] x) => (float[] y) { y = Transpose(x) }"))
-    for shape in [(2, 3), (2, 3, 4), (2, 3)]:
+    for shape in [(2, 3), (2, 3, 4), (5, 1)]:
         agree(session, model, x=normal(*shape))
     assert len(compiled) == 2
+
+
+def test_one_more_library_serves_every_feed_that_gives_a_name_two_sizes(compiled):
+    model = parse("""g (float[batch, sequence, 8] q, float[batch, sequence, 8] k) => (float[batch, sequence, 8] y) {
+        t = Transpose<perm = [0, 2, 1]>(k)  s = MatMul(q, t)  p = Softmax(s)  y = MatMul(p, k)
+    }""")
+    session = open_session(model)
+    for batch, queries, keys in [(2, 3, 3), (2, 3, 5), (1, 1, 7), (3, 6, 1), (1, 4, 4)]:
+        agree(session, model, q=normal(batch, queries, 8), k=normal(batch, keys, 8, seed=1))
+    assert len(compiled) == 2
+    with pytest.raises(burnish.InputError, match=r"q\[0\] = 2, .*k\[0\] = 3, .*MatMul"):
+        session.run(None, {"q": normal(2, 3, 8), "k": normal(3, 3, 8)})
+
+
+def test_a_name_may_have_two_sizes_in_one_input_and_an_override_still_holds():
+    options = burnish.SessionOptions()
+    options.add_free_dimension_override_by_name("B", 2)
+    session = open_session(model := parse("g (float[B, N, N] x) => (float[] y) { y = Transpose(x) }"), options)
+    agree(session, model, x=normal(2, 3, 4))
+    with pytest.raises(burnish.InputError, match=r"expected float32\[2, N, N\]"):
+        session.run(None, {"x": normal(3, 3, 4)})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"k": [1.5, -2.5]}, {"k": [np.array(3.0), 4]}, {"flag": [0, 2]}, {"w": None}, {"spare": None}, {"other": None}],
+)
+def test_takes_the_odd_feeds_that_onnxruntime_does(change):
+    text = """g (int64[2] k, bool[2] flag, int64[2] w, float[3] spare) => (int64[2] y) { y = Where(flag, k, w) }"""
+    model = parse(text, w=np.array([7, 8]))
+    agree(open_session(model), model, **{"k": [1, 2], "flag": [True, False], "spare": normal(3)} | change)
 
 
 def test_keeps_only_the_recent_variants(compiled, monkeypatch):
@@ -277,10 +308,21 @@ def test_a_test_for_one_compiles_once_for_each_outcome(attempts):
 
 
 def test_remembers_that_fixing_the_ones_was_not_enough(attempts):
-    session = open_session(model := parse("g (float[B] a, float[] x) => (float[] y) { y = Mul(a, x) }"))
+    def twice_as_needs_sizes(node, a, x):
+        if not isinstance(x.shape[0], int):
+            raise UnderspecifiedError("it needs fixed sizes")
+        return node.compute(x.shape, lambda i: x[i] * 2)
+
+    model = parse("g (float[B] a, float[N] x) => (float[] y) { y = com.example.Twice(a, x) }")
+    model.opset_import.add(domain="com.example", version=1)
+    session = open_session(model, custom_ops={"com.example.Twice": twice_as_needs_sizes})
     for length in (2, 3, 2):
-        agree(session, model, a=normal(1), x=normal(length))
-    assert [(call.dims, call.shapes.get("x")) for call in attempts[1:]] == [({"B": 1}, None), ({}, (2,)), ({}, (3,))]
+        assert_same(session.run(None, {"a": normal(1), "x": normal(length)}), [normal(length) * 2])
+    assert [(call.dims.get("B"), call.shapes.get("x")) for call in attempts[1:]] == [
+        (1, None),
+        (None, (2,)),
+        (None, (3,)),
+    ]
 
 
 def test_a_computed_size_of_one_fixes_only_its_own_shapes(attempts):
@@ -330,7 +372,6 @@ def test_old_models_have_no_overridable_initializers():
         ({"s": np.array([3, 4], np.int32)}, r"input 's': expected int64\[2\], got int32\[2\]"),
         ({"s": [3, 2, 2]}, r"input 's': expected int64\[2\], got int64\[3\]"),
         ({"a": normal(12)}, r"input 'a': expected float32\[N, 6\], got float32\[12\]"),
-        ({"b": normal(3, 6)}, "N is 2 in input 'a'"),
     ],
 )
 def test_wrong_inputs_are_refused_before_compiling(compiled, change, message):

@@ -22,8 +22,9 @@ from burnish.cache import FOLDER_VARIABLE, SIZE_VARIABLE
 from burnish.compiler.frontend.content import ModelContent
 from burnish.errors import BuildError, InputError, ModelError, RunError
 from burnish.inference.cache.cached_model import CachedModel, CacheMiss, LookupOnlyModel, content_of
+from burnish.inference.feeds import Arrays
 from burnish.inference.session import InferenceSession
-from burnish.inference.variants import Arrays, Learnt, Variants
+from burnish.inference.variants import Learnt, Variants
 from burnish.options import Options
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ class CompileJob:
         if self.feed is not None:
             variants.learnt = self.learnt.copy()
             with suppress(InputError, RunError):  # These are the feed's fault, and the caller will meet them too.
-                variants.run(None, self.feed)
+                variants.run(None, dict.fromkeys(variants.inputs) | dict(self.feed))
 
 
 class CompilationNeeded(Exception):
@@ -78,7 +79,7 @@ class DeferredSession(InferenceSession):
     constructor raises `OptionError`.
     """
 
-    def _open(self, source: "ModelSource", options: Options) -> Variants:
+    def _open_variants(self, source: "ModelSource", options: Options) -> Variants:
         return _DeferredVariants(source, options)
 
 
@@ -94,9 +95,11 @@ class _DeferredVariants(Variants):
             raise CompilationNeeded(replace(job, key=miss.key)) from None
         self._job = job if self._model else None  # It holds the model's bytes, which only a variant needs.
 
-    def _run_variant(self, output_names: Sequence[str] | None, arrays: Arrays) -> list[NDArray[Any]]:
+    def _run_variant(
+        self, output_names: Sequence[str] | None, arrays: Arrays, run_options: object
+    ) -> list[NDArray[Any]]:
         try:
-            return super()._run_variant(output_names, arrays)
+            return super()._run_variant(output_names, arrays, run_options)
         except CacheMiss as miss:
             assert self._job
             feed = {name: array.copy() for name, array in arrays.items()}  # The caller may reuse its arrays.

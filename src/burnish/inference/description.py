@@ -7,7 +7,8 @@ from burnish.inference.cache.summary import Declaration
 from burnish.options import Dims
 from burnish.runtime.signature import TensorInfo
 
-_ONNX_NAMES = {"float32": "float", "float64": "double"}  # Other types have the same name in ONNX as in numpy.
+# Other types have the same name in ONNX as in numpy.
+_ONNX_NAMES = {"float32": "float", "float64": "double", "object": "string"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +34,7 @@ class ModelMetadata:
 def describe_value(declared: Declaration, dims: Dims) -> NodeArg:
     fixed = {name: size for name, size in dims.items() if not isinstance(size, tuple)}
     shape = [fixed.get(extent, extent) if isinstance(extent, str) else extent for extent in declared.shape or ()]
-    return NodeArg(declared.name, _type_name(declared.dtype), shape)
+    return NodeArg(declared.name, tensor_type(declared.dtype), shape)
 
 
 def refine_output(declared: NodeArg, compiled: TensorInfo, dim_names: Collection[str]) -> NodeArg:
@@ -49,8 +50,8 @@ def refine_output(declared: NodeArg, compiled: TensorInfo, dim_names: Collection
             return given
         return found if isinstance(found, int) or found in dim_names else given
 
-    return NodeArg(declared.name, _type_name(compiled.dtype.name), list(map(merged, compiled.shape, stated)))
+    return NodeArg(declared.name, tensor_type(compiled.dtype.name), list(map(merged, compiled.shape, stated)))
 
 
-def _type_name(dtype: str) -> str:
+def tensor_type(dtype: str) -> str:
     return f"tensor({_ONNX_NAMES.get(dtype, dtype)})"

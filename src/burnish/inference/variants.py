@@ -1,25 +1,35 @@
 """Runs a model on the most general library that suits the inputs.
 
 Usually one library, with every dimension left free, serves all runs. Some models compile only once more is known, such
-as the value of an input that decides a shape, or which dimensions are 1 and so broadcast. For those, a *variant* is
-compiled with that knowledge built in, when a run first needs it.
+as the value of an input that decides an axis, or which dimensions are 1. And some feeds break the model's declarations.
+For those, a *variant* is compiled with that knowledge built in, when a run first needs it.
 """
 
-import warnings
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any
 
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from burnish.compiler.ir.index import MAX_EXTENT
-from burnish.errors import ModelError, UnderspecifiedError, UnsuitedShapesError
+from burnish.errors import InputError, ModelError, UnderspecifiedError, UnsuitedShapesError
 from burnish.inference.cache.cached_model import COMPILING, CachedModel
-from burnish.inference.feeds import check_feed, declare_input, free_sizes, unwrap_scalars
+from burnish.inference.edits import UNEDITED, Edits
+from burnish.inference.feeds import (
+    Arrays,
+    DeclaredInput,
+    Feed,
+    Inputs,
+    check_feed,
+    declare_input,
+    edits_for,
+    free_sizes,
+)
+from burnish.inference.notices import warn
 from burnish.options import Dims, Options
 from burnish.runtime.session import Session
 from burnish.runtime.signature import TensorInfo
@@ -27,8 +37,6 @@ from burnish.runtime.signature import TensorInfo
 MOST_VARIANTS = 32
 LARGEST_FIXED_INPUT = 256  # In elements. A larger input is probably data, and would need a variant for every run.
 _DATA_FIX = "work the shape out before the run, and give it to the model as an input of its own"
-
-Arrays: TypeAlias = Mapping[str, NDArray[Any]]
 
 
 class FixedSizes(IntEnum):
@@ -49,13 +57,13 @@ class Specialisation:
 
 @dataclass(slots=True)
 class Learnt:
-    """What earlier runs turned out to need: by the set of inputs fed, and by their sizes, which takes precedence."""
+    """What earlier runs turned out to need: by the edits that their feeds took, or else by their sizes as well."""
 
-    by_names: dict[frozenset[str], Specialisation] = field(default_factory=dict)
+    by_edits: dict[Edits, Specialisation] = field(default_factory=dict)
     by_sizes: dict[Hashable, Specialisation] = field(default_factory=dict)
 
     def copy(self) -> "Learnt":
-        return Learnt(self.by_names.copy(), self.by_sizes.copy())
+        return Learnt(self.by_edits.copy(), self.by_sizes.copy())
 
 
 class Variants:
@@ -65,61 +73,62 @@ class Variants:
         self._model: CachedModel | None = model
         self._options, self.summary = options, model.summary
         self.inputs = inputs = {each.name: declare_input(each, options.dims) for each in model.summary.inputs}
-        self._required = {name for name, declared in inputs.items() if not declared.optional}
-        self._scalars = [declared.info for declared in inputs.values() if not declared.info.shape]
+        self._edited_inputs: dict[Edits, Inputs] = {UNEDITED: inputs}
         self.learnt = Learnt()
         self._sessions: OrderedDict[Hashable, Session] = OrderedDict()  # least recently used first
         self._warned = False
         self._general: Session | None = None  # of the library with no specialisation, if that compiles
         self.outputs: list[TensorInfo] | None = None  # of the general library
+        required = [name for name, declared in inputs.items() if not declared.optional]
         try:
-            compiled = model.compile(self._options_for(self._required))
+            compiled = model.compile(self._options_for(required, inputs))
         except UnderspecifiedError as error:
-            self._check_shape_inputs(error.inputs, stacklevel=5)
+            _check_shape_inputs(error.inputs, inputs)
             spec = Specialisation(frozenset(error.inputs)) if error.inputs else Specialisation(fixed=FixedSizes.ONES)
-            self.learnt.by_names[frozenset(self._required)] = spec
+            self.learnt.by_edits[UNEDITED] = spec
         else:
             self._general, self.outputs = compiled.session(), compiled.outputs
-            fixed = all(isinstance(extent, int) for info in compiled.inputs for extent in info.shape)
-            if fixed and self._required == inputs.keys():
+            if all(map(_takes_one_shape, inputs.values())):
                 self._model = None  # No run can need a variant, so free the ONNX model and its weights.
 
-    def run(self, output_names: Sequence[str] | None, feed: Mapping[str, ArrayLike]) -> list[NDArray[Any]]:
-        if isinstance(feed, Mapping):
-            if self._scalars:
-                feed = unwrap_scalars(feed, self._scalars)
-            if self._general and not self.learnt.by_sizes and feed.keys() == self._required:
-                try:
-                    return self._general.run(output_names, feed)
-                except UnsuitedShapesError:
-                    if not self._model:
-                        raise
-        return self._run_variant(output_names, check_feed(feed, self.inputs))
+    def run(self, output_names: Sequence[str] | None, feed: Feed, run_options: object = None) -> list[NDArray[Any]]:
+        if self._general and not self.learnt.by_sizes:
+            try:
+                return self._general.run(output_names, feed, run_options)
+            except UnsuitedShapesError:
+                if not self._model:
+                    raise
+            except InputError:
+                pass  # The library is stricter than onnxruntime. If the feed is really wrong, that is raised below.
+        return self._run_variant(output_names, check_feed(feed, self.inputs), run_options)
 
-    def _run_variant(self, output_names: Sequence[str] | None, arrays: Arrays) -> list[NDArray[Any]]:
+    def _run_variant(
+        self, output_names: Sequence[str] | None, arrays: Arrays, run_options: object
+    ) -> list[NDArray[Any]]:
         """Specialise further and further until a variant serves this run, and remember what it took."""
-        fed = frozenset(arrays)
-        sizes = free_sizes(arrays, self.inputs)
-        by_ones = fed, tuple(min(size, 2) for size in sizes.values())
+        edits = edits_for(arrays, self.inputs)
+        sizes = free_sizes(arrays, self._inputs_after(edits))
+        by_ones = edits, tuple(min(size, 2) for size in sizes.values())
         by_shapes = tuple((name, array.shape) for name, array in arrays.items())
         learnt_for_sizes = self.learnt.by_sizes.get(by_shapes) or self.learnt.by_sizes.get(by_ones)
-        first_spec = learnt_for_sizes or self.learnt.by_names.get(fed, Specialisation())
+        first_spec = learnt_for_sizes or self.learnt.by_edits.get(edits, Specialisation())
         spec = first_spec
         unsuited: UnsuitedShapesError | None = None
         while True:
             try:
-                session = self._session(arrays, spec)
-                results = session.run(output_names, {name: x for name, x in arrays.items() if name not in spec.values})
+                session = self._session(arrays, edits, spec)
+                rest = {name: array for name, array in arrays.items() if name not in spec.values}
+                results = session.run(output_names, rest, run_options)
                 break
             except UnsuitedShapesError as error:
                 # A library assumes that two free dimensions in a broadcast are equal, but one of them may be 1.
-                if spec.fixed is FixedSizes.SHAPES:
+                if spec.fixed is FixedSizes.SHAPES or not self._model:
                     raise
                 unsuited = unsuited or error
                 try_ones = spec.fixed is FixedSizes.NOTHING and 1 in sizes.values()
                 spec = replace(spec, fixed=FixedSizes.ONES if try_ones else FixedSizes.SHAPES)
             except ModelError as error:
-                if more := self._specialise_further(spec, error, fed):
+                if more := self._specialise_further(spec, error, arrays, edits):
                     spec = more
                 elif unsuited:
                     raise unsuited from error
@@ -128,7 +137,7 @@ class Variants:
         if spec == first_spec:
             return results
         if not learnt_for_sizes and not unsuited:  # Only the compiler objected, and it would for any sizes.
-            self.learnt.by_names[fed] = replace(spec, fixed=min(spec.fixed, FixedSizes.ONES))
+            self.learnt.by_edits[edits] = replace(spec, fixed=min(spec.fixed, FixedSizes.ONES))
         if unsuited and spec.fixed is FixedSizes.SHAPES:
             # The variant that refused these shapes may still serve others with the same dimensions equal to 1.
             self.learnt.by_sizes[by_shapes] = spec
@@ -136,70 +145,61 @@ class Variants:
             self.learnt.by_sizes[by_ones] = spec
         return results
 
+    def _inputs_after(self, edits: Edits) -> Inputs:
+        if edits not in self._edited_inputs:
+            shapes = dict(edits.shapes)
+            self._edited_inputs[edits] = self.inputs | {
+                each.name: declare_input(replace(each, shape=list(shapes[each.name])), {})
+                for each in self.summary.inputs
+                if each.name in shapes
+            }
+        return self._edited_inputs[edits]
+
     def _specialise_further(
-        self, spec: Specialisation, error: ModelError, fed: frozenset[str]
+        self, spec: Specialisation, error: ModelError, arrays: Arrays, edits: Edits
     ) -> Specialisation | None:
         """The specialisation to try after a compilation has failed, or None if no other can help."""
         if isinstance(error, UnderspecifiedError):
-            if names := fed.intersection(error.inputs) - spec.values:
-                self._check_shape_inputs(names, stacklevel=6)
+            if names := (arrays.keys() & set(error.inputs)) - spec.values:
+                _check_shape_inputs(names, self.inputs)
                 return replace(spec, values=spec.values | names)
             if not error.inputs and spec.fixed is FixedSizes.NOTHING:
                 return replace(spec, fixed=FixedSizes.ONES)
-        return replace(spec, fixed=FixedSizes.SHAPES) if spec.fixed is FixedSizes.ONES else None
+        # An operator may refuse dimensions that only the edits have made free.
+        sizes_may_help = spec.fixed is FixedSizes.ONES or (spec.fixed is FixedSizes.NOTHING and edits.shapes)
+        return replace(spec, fixed=FixedSizes.SHAPES) if sizes_may_help else None
 
-    def _check_shape_inputs(self, names: Iterable[str], stacklevel: int) -> None:
-        """Refuse, or warn of, inputs whose values decide a shape and may be large.
-
-        This goes by the declared shapes, so that a test with small inputs already shows a problem with real ones.
-        """
-        for name in sorted(names):
-            declared = self.inputs[name]
-            shape = declared.info.shape
-            fixed = [extent for extent in shape if isinstance(extent, int)]
-            is_list_of_sizes = len(shape) == 1 and declared.info.dtype.kind in "iu"
-            if len(fixed) == len(shape):
-                _refuse_large_value(name, prod(fixed))
-            elif declared.ranked and not is_list_of_sizes:
-                warnings.warn(
-                    f"the contents of input {name!r} decide a shape, so burnish compiles the model for each value, "
-                    f"and refuses one of over {LARGEST_FIXED_INPUT} elements; {_DATA_FIX}",
-                    stacklevel=stacklevel,
-                )
-
-    def _session(self, arrays: Arrays, spec: Specialisation) -> Session:
+    def _session(self, arrays: Arrays, edits: Edits, spec: Specialisation) -> Session:
         """Find or compile the variant that has these arrays' values and sizes built in, as far as `spec` says."""
-        if self._general and spec == Specialisation() and arrays.keys() == self._required:
+        if self._general and spec == Specialisation() and edits == UNEDITED:
             return self._general
         values = {name: array for name, array in arrays.items() if name in spec.values}
         others = {name: array for name, array in arrays.items() if name not in values}
         for name, array in values.items():
             _refuse_large_value(name, array.size)
+        inputs = self._inputs_after(edits)
         shapes = {name: array.shape for name, array in others.items() if spec.fixed is FixedSizes.SHAPES}
-        sizes = free_sizes(others, self.inputs) if spec.fixed is FixedSizes.ONES else {}
+        sizes = free_sizes(others, inputs) if spec.fixed is FixedSizes.ONES else {}
         # A lower bound of 2 lets the compiler fold tests for 1, such as the If that torch exports for `squeeze`.
         dims: Dims = {name: size if size < 2 else (2, MAX_EXTENT) for name, size in sizes.items()}
         contents = tuple((name, x.shape, x.tobytes()) for name, x in values.items())
-        key = (tuple(arrays), tuple(dims.items()), tuple(shapes.items()), contents)
+        key = (edits, tuple(dims.items()), tuple(shapes.items()), contents)
         with suppress(KeyError):  # no lock, so that a compilation does not hold up the runs that need none
             self._sessions.move_to_end(key)
             return self._sessions[key]
         with COMPILING:
             if (session := self._sessions.get(key)) is None:
-                session = self._sessions[key] = self._compile(arrays, values, dims, shapes)
+                assert self._model
+                options = self._options_for(others, inputs)
+                constants = {name: array.copy() for name, array in values.items()}
+                options = replace(options, dims={**options.dims, **dims}, shapes=shapes, values=constants)
+                session = self._sessions[key] = self._model.compile(options, edits).session()
                 self._evict()
             return session
 
-    def _compile(self, arrays: Arrays, values: Arrays, dims: Dims, shapes: Mapping[str, tuple[int, ...]]) -> Session:
-        assert self._model
-        constants = {name: array.copy() for name, array in values.items()}
-        options = self._options_for(arrays.keys() - values.keys())
-        options = replace(options, dims={**options.dims, **dims}, shapes=shapes, values=constants)
-        return self._model.compile(options, overridden=arrays.keys() - self._required).session()
-
-    def _options_for(self, inputs: Iterable[str]) -> Options:
+    def _options_for(self, names: Iterable[str], inputs: Inputs) -> Options:
         """Drop overrides of dimensions that these inputs lack. onnxruntime ignores them; the compiler would refuse."""
-        present = {dim for name in inputs for dim in self.inputs[name].dim_names}
+        present = {dim for name in names for dim in inputs[name].dim_names}
         return replace(self._options, dims={dim: size for dim, size in self._options.dims.items() if dim in present})
 
     def _evict(self) -> None:
@@ -208,10 +208,34 @@ class Variants:
         self._sessions.popitem(last=False)
         if not self._warned:
             self._warned = True
-            warnings.warn(
+            warn(
                 f"burnish has compiled this model for over {MOST_VARIANTS} sets of input values or shapes, and each "
-                "new set compiles it again; use fewer, or export the model with constants for those that decide shapes",
-                stacklevel=6,
+                "new set compiles it again; use fewer, or export the model with constants for those that decide shapes"
+            )
+
+
+def _takes_one_shape(declared: DeclaredInput) -> bool:
+    """Whether every feed must have this input, in a shape that is known. A scalar may be given any array."""
+    shape = declared.info.shape
+    return bool(shape) and all(isinstance(size, int) for size in shape) and not (declared.optional or declared.unused)
+
+
+def _check_shape_inputs(names: Iterable[str], inputs: Inputs) -> None:
+    """Refuse, or warn of, inputs whose values decide a shape and may be large.
+
+    This goes by the declared shapes, so that a test with small inputs already shows a problem with real ones.
+    """
+    for name in sorted(names):
+        declared = inputs[name]
+        shape = declared.info.shape
+        fixed = [extent for extent in shape if isinstance(extent, int)]
+        is_list_of_sizes = len(shape) == 1 and declared.info.dtype.kind in "iu"
+        if len(fixed) == len(shape):
+            _refuse_large_value(name, prod(fixed))
+        elif declared.ranked and not is_list_of_sizes:
+            warn(
+                f"the contents of input {name!r} decide a shape, so burnish compiles the model for each value, "
+                f"and refuses one of over {LARGEST_FIXED_INPUT} elements; {_DATA_FIX}"
             )
 
 

@@ -8,10 +8,8 @@ import hashlib
 import json
 import os
 import threading
-import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
-from copy import deepcopy
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -25,14 +23,15 @@ from burnish.inference.cache.folder import CacheFolder, configured_folder, read_
 from burnish.inference.cache.keys import ModelKeys, summary_key
 from burnish.inference.cache.loading import load_entry
 from burnish.inference.cache.summary import Summary, summarize
+from burnish.inference.edits import UNEDITED, Edits
+from burnish.inference.encoding import Encoding
+from burnish.inference.notices import warn
 from burnish.model import CompiledModel, Contents
 from burnish.options import Options
 from burnish.records.sources import Sources
 from burnish.runtime.elf import is_elf
 
 if TYPE_CHECKING:
-    from onnx import ModelProto
-
     from burnish.compiler.frontend.reader import ModelFile, ModelSource
 
 # Held while compiling. A fork waits for it; otherwise the child could inherit a held lock, such as LLVM's, for ever.
@@ -48,6 +47,7 @@ class CachedModel:
     def __init__(self, source: "ModelSource", use_cache: bool = True) -> None:
         content = content_of(source)
         self._source = content or source
+        self._parsed: tuple[ModelFile, Encoding | None] | None = None
         self._folder = configured_folder() if use_cache and content else None
         digest = hashlib.sha256(content.data).hexdigest() if content and self._folder else ""
         with COMPILING:
@@ -56,39 +56,41 @@ class CachedModel:
         self._data_folder = data_folder(content.path, data_files) if content and content.path else None
         self._keys = ModelKeys(digest, self._data_folder, data_files)
 
-    def _read(self) -> "ModelFile":
+    def _read(self) -> tuple["ModelFile", Encoding | None]:
         from burnish.compiler.frontend.reader import read_model
+        from burnish.inference.rewriting import rewrite_to_tensors
 
-        file = read_model(self._source)
-        self._source = file  # The serialised bytes can now be freed.
-        return file
+        if self._parsed is None:
+            self._parsed = rewrite_to_tensors(read_model(self._source))
+            self._source = self._parsed[0]  # The serialised bytes can now be freed.
+        return self._parsed
 
     def _summarize(self, digest: str) -> Summary:
         if not self._folder:
-            return summarize(self._read())
+            return summarize(*self._read())
         key = summary_key(digest)
         if summary := _lookup_summary(self._folder, key):
             return summary
-        summary = summarize(self._read())
+        summary = summarize(*self._read())
         with suppress(OSError), self._folder.drafting(key) as draft:  # `compile` warns of an unusable folder.
             draft.write_bytes(summary.encode())
             self._folder.keep(key, draft)
         return summary
 
-    def compile(self, options: Options, overridden: Collection[str] = ()) -> CompiledModel:
-        """Load the library from the cache, or compile it. `overridden` names initializers that become inputs."""
+    def compile(self, options: Options, edits: Edits = UNEDITED) -> CompiledModel:
+        """Load the library from the cache, or compile it."""
         # The tuning records are read lazily, after the key is computed, so they are never older than the key says.
         sources = cache(lambda: Sources(options.db, options.records, options.hub))
 
         def current_key() -> str | None:
-            return None if sources().package_failed else self._keys.key(options, overridden)
+            return None if sources().package_failed else self._keys.key(options, edits)
 
         @cache
         def build() -> Contents:
             from burnish.compiler.pipeline import compile_model
 
-            file = self._read()
-            proto = _without_initializers(file.proto, overridden)
+            file, _ = self._read()
+            proto = edits.apply(file.proto)
             return compile_model(replace(file, proto=proto, folder=self._data_folder), options, sources())
 
         with COMPILING, progress.reporting():
@@ -97,16 +99,15 @@ class CachedModel:
             if not folder:
                 return _linked(build())
             try:
-                return _through_cache(folder, self._keys.key(options, overridden), current_key, build)
+                return _through_cache(folder, self._keys.key(options, edits), current_key, build)
             except (OSError, BuildError, LibraryError) as error:
                 reason = str(error)
             model = _linked(build())  # if this fails too, the cache was not to blame
             if folder.path not in _unusable:
                 _unusable.add(folder.path)
-                warnings.warn(
+                warn(
                     f"burnish cannot keep libraries in {folder.path} ({reason}), so every session compiles its model; "
-                    f"set ${FOLDER_VARIABLE} to another folder, or to NONE",
-                    stacklevel=5,
+                    f"set ${FOLDER_VARIABLE} to another folder, or to NONE"
                 )
             return model
 
@@ -132,10 +133,10 @@ class LookupOnlyModel(CachedModel):
             return summary
         raise CacheMiss(summary_key(digest))
 
-    def compile(self, options: Options, overridden: Collection[str] = ()) -> CompiledModel:
+    def compile(self, options: Options, edits: Edits = UNEDITED) -> CompiledModel:
         assert self._folder
         self._keys.require_same_data()
-        key = self._keys.key(options, overridden)
+        key = self._keys.key(options, edits)
         if model := _lookup(self._folder, key):
             return model
         raise CacheMiss(key)
@@ -215,13 +216,3 @@ def _serialized(source: object) -> ModelContent | None:
             data = source.SerializeToString(deterministic=True)
             return ModelContent(data) if len(data) <= LARGEST_MESSAGE else None
     return None
-
-
-def _without_initializers(proto: "ModelProto", names: Collection[str]) -> "ModelProto":
-    if not names:
-        return proto
-    proto = deepcopy(proto)
-    for position in reversed(range(len(proto.graph.initializer))):
-        if proto.graph.initializer[position].name in names:
-            del proto.graph.initializer[position]
-    return proto

@@ -5,7 +5,7 @@ import json
 import os
 import platform
 from collections.abc import Collection
-from dataclasses import fields
+from dataclasses import astuple, fields
 from functools import cache
 from importlib import import_module, metadata
 from pathlib import Path
@@ -17,6 +17,7 @@ from burnish import version
 from burnish.cache import source_digest
 from burnish.compiler.frontend.external import open_data_file
 from burnish.errors import ModelError
+from burnish.inference.edits import Edits
 from burnish.options import Options
 from burnish.records.sources import Sources
 from burnish.target import usable_cores
@@ -49,11 +50,11 @@ class ModelKeys:
                 cause = f"its external data {location!r} has changed"
                 raise ModelError(cause, where="the model", fix="make a new session")
 
-    def key(self, options: Options, overridden: Collection[str]) -> str:
+    def key(self, options: Options, edits: Edits) -> str:
         parts = {
             "model": self._content_digest,
             "data": {location: self._data_digest(location) for location in self._data_files},
-            "overridden": sorted(overridden),
+            "edits": astuple(edits),
             "options": {field.name: getattr(options, field.name) for field in fields(options)},
             "cores": options.threads or usable_cores(),
             "machine": describe_machine(),
