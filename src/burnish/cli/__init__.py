@@ -13,7 +13,8 @@ _ALLOCATIONS_PER_COLLECTION = 200_000  # Python's default is 700 or 2,000, by ve
 
 
 def main() -> None:
-    _configure_process()
+    if sys.argv[1:2] != ["exec"]:  # That one hands the process over to a program, whose environment must not change.
+        _configure_process()
     try:
         app(prog_name="burnish")
     except BurnishError as error:
@@ -32,3 +33,7 @@ def _configure_process() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, for names that the locale cannot encode
     warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+    # In a process that `burnish exec` started, `verify` and `bench` would otherwise compare burnish with itself.
+    if dropin := sys.modules.get("burnish.inference.dropin"):
+        dropin.uninstall()
+        os.environ.pop("BURNISH_EXEC", None)

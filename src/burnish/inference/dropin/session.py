@@ -1,0 +1,225 @@
+"""The session class that takes the place of onnxruntime's."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields
+from functools import cache, partial
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from burnish.compiler.frontend.content import read_content
+from burnish.errors import InputError, OptionError
+from burnish.inference.binding import IOBinding
+from burnish.inference.cache.summary import Declaration
+from burnish.inference.deferred import DeferredSession
+from burnish.inference.description import ModelMetadata, NodeArg, tensor_type
+from burnish.inference.dropin import installation
+from burnish.inference.dropin.errors import MissingInputError
+from burnish.inference.dropin.switch import Source, Switch
+from burnish.inference.dropin.watching import check_run_options, read_session_options
+from burnish.inference.feeds import DeclaredInput, Feed, declare_input
+from burnish.inference.notices import warn
+from burnish.inference.session import InferenceSession
+from burnish.inference.settings import CPU_PROVIDER, Providers, SessionOptions, check_providers
+from burnish.inference.values import OrtValue
+from burnish.runtime.signature import DTYPE_CODES
+
+# The CPU's build lists Azure's too, which only adds operators. Many programs ask for all that is listed.
+_CPU_PROVIDERS = {CPU_PROVIDER, "AzureExecutionProvider"}
+
+
+@dataclass(frozen=True, slots=True)
+class Onnxruntime:
+    """The real package, with the classes that it had before `install`."""
+
+    module: ModuleType
+    session_class: type[Any]
+
+
+class _Computed:
+    """A read-only property that a subclass may still assign to, since it may have an `engine` of its own."""
+
+    def __init__(self, function: Callable[[Any], object]) -> None:
+        self._function = function
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else self._function(instance)
+
+
+class DropInSession(InferenceSession):
+    """A session in one of three states, which `_sess` tells apart.
+
+    - With fallback off, it is a plain session of burnish's.
+    - With fallback on, `_sess` is a `Switch` between the two engines.
+    - One that is *left to onnxruntime* has onnxruntime's attributes, and `session_class` gives it its methods.
+    """
+
+    _real: Onnxruntime | None = None  # None where burnish supplies the module
+    _binding_class: type[IOBinding] = IOBinding
+    _left_because: str | None = "onnxruntime made this session itself"  # until `__init__` says otherwise
+    _sess: Any
+
+    fallback_reason: Any = _Computed(lambda self: self._why_onnxruntime())
+    engine: Any = _Computed(lambda self: "onnxruntime" if self._why_onnxruntime() else "burnish")
+
+    def __init__(
+        self,
+        path_or_bytes: Any,
+        sess_options: Any = None,
+        providers: Providers | None = None,
+        provider_options: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        self._left_because = None
+        if not (real := self._real):
+            super().__init__(path_or_bytes, sess_options, providers, provider_options, **kwargs)
+            return
+
+        def open_onnxruntime(model: object) -> Any:
+            return real.session_class(model, sess_options, providers, provider_options, **kwargs)
+
+        installed = installation.current()
+        fallback = not installed or installed.fallback
+        reason = _obstacle(real, path_or_bytes, sess_options) if fallback else None
+        reason = reason if installed else "burnish has been uninstalled"
+        wanted = _accelerators(real, providers)
+        is_special = getattr(sess_options, "has_providers", bool)() or _writes_model(sess_options)
+        opened = open_onnxruntime(path_or_bytes) if reason or wanted or is_special else None
+        if opened and (reason := reason or _accelerator_in_use(real, opened, wanted)):
+            self._leave_to(opened, reason)
+            return
+
+        try:
+            settings = read_session_options(sess_options)
+        except OptionError as error:
+            if not fallback:
+                raise
+            self._leave_to(opened or open_onnxruntime(path_or_bytes), str(error))
+            warn(f"{self._model_path or 'a model in memory'} stays on onnxruntime: {error}")
+            return
+        settings.optimized_model_filepath = ""  # onnxruntime has written it.
+        # Quantisers and optimisers make a session only to have that file written, so compiling waits for its first use.
+        is_postponed = _writes_model(sess_options)
+        if fallback:
+            source = Source(path_or_bytes if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes))
+            self._sess = Switch(source, partial(DeferredSession, sess_options=settings, **kwargs), open_onnxruntime)
+            self._sess.adopt(opened)
+            self._describe_as(opened if is_postponed else self._sess.start())
+        elif is_postponed:
+            self._sess = _Postponed(path_or_bytes, settings, kwargs)
+            self._describe_as(opened)
+        else:
+            super().__init__(path_or_bytes, settings, providers, provider_options, **kwargs)
+        self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
+        self._sess_options_initial, self._sess_options = sess_options, sess_options or real.module.SessionOptions()
+
+    def _why_onnxruntime(self) -> str | None:
+        return self._left_because or (self._sess.reason if isinstance(self._sess, Switch) else None)
+
+    def _leave_to(self, session: object, reason: str) -> None:
+        vars(self).update(vars(session))
+        self._left_because = reason
+
+    def _describe_as(self, session: Any) -> None:
+        """Take the description of either engine's session. Without a copy, that would keep onnxruntime's alive."""
+
+        def copied(arguments: Iterable[Any]) -> list[NodeArg]:
+            return [NodeArg(each.name, each.type, list(each.shape)) for each in arguments]
+
+        self._inputs_meta, self._outputs_meta = copied(session.get_inputs()), copied(session.get_outputs())
+        self._overridable_initializers = copied(session.get_overridable_initializers())
+        metadata = session.get_modelmeta()
+        self._model_meta = ModelMetadata(**{each.name: getattr(metadata, each.name) for each in fields(ModelMetadata)})
+        self._providers, self._fallback_providers = [CPU_PROVIDER], [CPU_PROVIDER]
+        self._provider_options = {CPU_PROVIDER: {}}
+        self._enable_fallback, self._run_trace, self._profiling_start_time_ns = True, None, 0
+        self._sess.inputs = {  # `run_async` checks a feed's names against these.
+            each.name: _declared(each, optional=each in self._overridable_initializers or "optional" in each.type)
+            for each in (*self._inputs_meta, *self._overridable_initializers)
+        }
+
+    def _run_model(self, output_names: Iterable[str] | None, feed: Feed, run_options: object) -> list[Any]:
+        if not isinstance(self._sess, Switch):  # That checks them itself, since it can fall back.
+            check_run_options(run_options)
+        try:
+            return super()._run_model(output_names, feed, run_options)
+        except InputError as error:
+            raise self._told_apart(error, feed) from error.__cause__
+
+    def run_async(
+        self, output_names: Any, input_feed: Feed, callback: Any, user_data: Any, run_options: Any = None
+    ) -> None:
+        try:
+            super().run_async(output_names, input_feed, callback, user_data, run_options)
+        except InputError as error:
+            raise self._told_apart(error, input_feed) from None
+
+    def _told_apart(self, error: InputError, feed: Feed) -> InputError:
+        is_missing = isinstance(feed, Mapping) and any(each.name not in feed for each in self._inputs_meta)
+        return MissingInputError(str(error)) if is_missing else error
+
+    def _as_ort_value(self, name: str, result: object) -> OrtValue:
+        """Give onnxruntime's own class where it can hold the result, since the program may pass it on to that."""
+        if not (self._real and isinstance(result, np.ndarray) and result.dtype.kind in "fiub"):
+            return super()._as_ort_value(name, result)
+        # A value that only borrowed the array would not keep it alive for the views that `numpy()` gives.
+        value: OrtValue = self._real.module.OrtValue.ortvalue_from_shape_and_type(list(result.shape), result.dtype.type)
+        value.update_inplace(result)
+        return value
+
+    def io_binding(self) -> IOBinding:
+        return self._binding_class(self)
+
+    def set_providers(self, providers: Providers | None = None, provider_options: Any = None) -> None:
+        """Start again if the list names an accelerator. Otherwise the session stays on the CPU."""
+        if self._real and _accelerators(self._real, providers):
+            model = self._model_path or self._model_bytes
+            DropInSession.__init__(self, model, self._sess_options_initial, providers, provider_options)
+        else:
+            check_providers(providers)
+
+
+class _Postponed:
+    """A plain session of burnish's that is compiled by its first run."""
+
+    def __init__(self, model: Any, settings: SessionOptions, keywords: Mapping[str, Any]) -> None:
+        self._open = cache(partial(InferenceSession, read_content(model), settings, **keywords))  # type: ignore[arg-type]
+
+    def run(self, output_names: Iterable[str] | None, feed: Feed, run_options: object) -> list[Any]:
+        return self._open()._run_model(output_names, feed, run_options)
+
+
+def _declared(argument: NodeArg, optional: bool) -> DeclaredInput:
+    dtype = next((name for name in DTYPE_CODES if tensor_type(name) == argument.type), "object")
+    return declare_input(Declaration(argument.name, dtype, argument.shape, optional, unused=True), {})
+
+
+def _writes_model(options: object) -> bool:
+    return bool(getattr(options, "optimized_model_filepath", ""))
+
+
+def _obstacle(real: Onnxruntime, model: object, options: Any) -> str | None:
+    """Why these arguments are better left to onnxruntime, if they are. It also has the errors for the wrong ones."""
+    if not isinstance(model, str | os.PathLike | bytes) or not isinstance(options, real.module.SessionOptions | None):
+        return "the arguments are not those of onnxruntime"
+    if options and options.enable_profiling:
+        return "the session's options ask for a profile of onnxruntime's nodes"
+    return None
+
+
+def _accelerators(real: Onnxruntime, providers: object) -> set[str]:
+    """The providers in the list that this build of onnxruntime has, other than the CPU's."""
+    entries = providers if isinstance(providers, list | tuple) else ()
+    names = [entry[0] if isinstance(entry, tuple) and entry else entry for entry in entries]
+    return {name for name in real.module.get_available_providers() if name in names} - _CPU_PROVIDERS
+
+
+def _accelerator_in_use(real: Onnxruntime, session: Any, wanted: set[str]) -> str | None:
+    """A build for GPUs lists its providers even on a machine that has none. Its session then drops them."""
+    in_use = set(session.get_providers())
+    dropped = set(real.module.capi._pybind_state.get_available_providers()) - in_use
+    names = (wanted | in_use) - dropped - _CPU_PROVIDERS
+    return f"the session asks for {', '.join(sorted(names))}" if names else None
