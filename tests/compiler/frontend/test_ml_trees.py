@@ -162,7 +162,9 @@ def test_branches_may_share_a_child():
     assert_same(got, [np.where(x <= 0, 3, 4).astype(np.float32)])
 
 
-@pytest.mark.parametrize(("dtype", "aggregate", "transform"), [(np.float32, 0, 2), slow(np.float64, 3, 1)])
+@pytest.mark.parametrize(
+    ("dtype", "aggregate", "transform"), [(np.float32, 0, 0), slow(np.float64, 3, 0), slow(np.float32, 1, 3)]
+)
 def test_tree_ensemble_with_sets(dtype, aggregate, transform):
     random = np.random.default_rng(7)
     trees, size = 6, 7  # each is complete, with its nodes in heap order
@@ -194,7 +196,17 @@ def test_tree_ensemble_with_sets(dtype, aggregate, transform):
         leaf_targetids=random.integers(2, size=trees * (size + 1)).tolist(),
         leaf_weights=random.normal(size=trees * (size + 1)).astype(dtype),
     )
-    check(model, *feeds(random, dtype))
+    # onnxruntime looks a feature up in a set after casting it to an integer, so these are whole numbers, or NaN.
+    batches = [random.choice([-2, -1, 0, 1, 2, 3, np.nan], (rows, COLUMNS)).astype(dtype) for rows in (1, 75)]
+    check(model, *({"x": x} for x in batches))
+
+
+def test_tree_ensemble_numbers_its_transforms_as_the_specification_does():
+    """onnxruntime exchanges the codes of SOFTMAX and LOGISTIC."""
+    powers = np.exp(np.float32([[3, 0]]))
+    for code, want in ((1, powers / powers.sum()), (2, powers / (1 + powers))):
+        session = burnish.compile(ladder(1, n_targets=2, post_transform=code), shapes={"x": (1, 1)}).session()
+        assert_same(session.run(None, {"x": np.float32([[0]])}), [want])
 
 
 @pytest.mark.parametrize(

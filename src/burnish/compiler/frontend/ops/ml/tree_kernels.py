@@ -28,7 +28,7 @@ from burnish.compiler.frontend.ops.ml.splits import LOWEST, Columns, Splits, mak
 from burnish.compiler.frontend.ops.ml.tree_tables import TreeTables, make_tables
 from burnish.compiler.ir.expr import Expr, Tensor, cast, const, guard, op, reduce, select, value_of
 from burnish.compiler.ir.graph import Stage, axes_for, enclosing
-from burnish.compiler.ir.index import MAX_EXTENT, Index, Shape, Symbol, ceil_div, maximum, minimum
+from burnish.compiler.ir.index import MAX_EXTENT, Index, LateSymbol, Shape, ceil_div, maximum, minimum
 from burnish.compiler.ir.scalars import FLOAT32, INT32, Array
 
 UINT32, UINT64 = np.dtype(np.uint32), np.dtype(np.uint64)
@@ -82,6 +82,7 @@ class _ForestWriter:
         self.node, self.x, self.splits, self.tables = node, x, splits, tables
         self.operation, self.totals = operation, totals
         self.trees = len(tables.roots)
+        self.column_limit = 1 << (splits.column_count - 1).bit_length()
         self._constants: dict[int, Tensor] = {}
 
     def constant(self, array: Array) -> Tensor:
@@ -90,8 +91,8 @@ class _ForestWriter:
             self._constants[id(array)] = self.node.builder.constant(array)
         return self._constants[id(array)]
 
-    def counter(self) -> Symbol:
-        return Symbol(f"step{len(enclosing(self.node.builder.region))}", 0, MAX_EXTENT + 1)
+    def counter(self) -> LateSymbol:
+        return LateSymbol(f"step{len(enclosing(self.node.builder.region))}", 0, MAX_EXTENT + 1, None, "")
 
     def write(self, output: Tensor, shape: Sequence[Index], element: Callable[..., tuple[Shape, Expr]]) -> None:
         """Add a stage. For each index within `shape`, `element(*index)` gives a place in `output` and its value."""
@@ -122,7 +123,7 @@ class _ForestWriter:
     def columns(self, batch: _Batch) -> Tensor:
         """Compute the batch's columns, as [block, column, lane]."""
         splits, width = self.splits, self.splits.column_count
-        columns = self.node.new_tensor([batch.room * width * batch.lanes], INT32)
+        columns = self.node.new_tensor([((batch.room - 1) * width + self.column_limit) * batch.lanes], INT32)
 
         def fill(first: int, count: int, value: Callable[[Index, Index], Expr]) -> None:
             def element(block: Index, column: Index, lane: Index) -> tuple[Shape, Expr]:
@@ -178,11 +179,12 @@ class _ForestWriter:
     def leave_top(self, columns: Tensor, block: Index, tree: Index, lane: Index) -> Expr:
         """Test every top branch of a tree on a block, with plain vector loads, and return the exits' records."""
         tops, lookup = self.tables.tops, self.node.lookup
-        exits, first = self.constant(tops.exits), _unsigned(block * self.splits.column_count)
+        exits, first = self.constant(tops.exits), block * self.splits.column_count * BLOCK + lane
         remaining: Expr = const(2**32 - 1, UINT32)
         for branch in range(tops.masks.shape[1]):
-            column = lookup(first + self.constant(tops.columns)[tree, branch], columns.size // BLOCK)
-            is_high = columns[column * BLOCK + lane] > self.constant(tops.thresholds)[tree, branch]
+            # The mask changes no column, but it lets LLVM drop the bounds check.
+            column = lookup(self.constant(tops.columns)[tree, branch] & self.column_limit - 1, self.column_limit)
+            is_high = columns[first + column * BLOCK] > self.constant(tops.thresholds)[tree, branch]
             remaining = select(is_high, remaining & self.constant(tops.masks)[tree, branch], remaining)
         # The lowest set bit is a power of two. As a float, it has the bit's number in its exponent.
         lowest = cast(cast(remaining & -remaining, INT32, keep_bits=True), FLOAT32)
