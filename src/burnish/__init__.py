@@ -23,7 +23,7 @@ from burnish.version import __version__
 if TYPE_CHECKING:
     from burnish.api import compile, tune
     from burnish.inference.binding import IOBinding
-    from burnish.inference.dropin import install, uninstall  # type: ignore[import-not-found, unused-ignore]
+    from burnish.inference.dropin import install, uninstall
     from burnish.inference.session import InferenceSession
     from burnish.inference.settings import (
         ExecutionMode,

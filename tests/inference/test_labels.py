@@ -91,6 +91,60 @@ def test_several_targets_with_their_own_labels():
     check(ml_model(text), {"x": normal(9, 3)})
 
 
+STUMP = """nodes_treeids = [0, 0, 0], nodes_nodeids = [0, 1, 2], nodes_featureids = [1, 0, 0],
+    nodes_values = [0.0, 0.0, 0.0], nodes_modes = ["BRANCH_LEQ", "LEAF", "LEAF"], nodes_truenodeids = [1, 0, 0],
+    nodes_falsenodeids = [2, 0, 0], class_treeids = [0, 0, 0, 0], class_nodeids = [1, 1, 2, 2],
+    class_weights = [0.25, 0.125, 0.125, 0.75]"""
+
+
+@pytest.mark.parametrize(
+    ("classifier", "classes"),
+    [
+        ("LinearClassifier<coefficients = [1.0, 0.0, 0.0, 1.0, -1.0, -1.0], intercepts = [0.0, 0.1, 0.2]", CLASSES),
+        ("LinearClassifier<coefficients = [1.0, -1.0], intercepts = [0.1]", '["pear", "apple"]'),
+        (f"TreeEnsembleClassifier<{STUMP}, class_ids = [2, 1, 0, 1]", CLASSES),
+        (f"TreeEnsembleClassifier<{STUMP}, class_ids = [0, 0, 0, 0]", '["pear", "apple"]'),
+        (f"TreeEnsembleClassifier<{STUMP}, class_ids = [0, 1, 0, 1]", '["pear", "apple"]'),
+    ],
+    ids=["linear", "binary linear", "trees", "binary trees with one score", "binary trees with two"],
+)
+def test_classifiers(classifier, classes):
+    """The constant comes first in the table of strings, so that no label's position there is its class's number."""
+    text = f"""g (float[N, 2] x) => (string[N] label, bool[N] is_apple, seq(map(string, float[])) scores)
+        <string[1] apple = {{"apple"}}> {{
+        found, p = ai.onnx.ml.{classifier}, classlabels_strings = {classes}>(x)
+        label = Identity(found)  is_apple = Equal(label, apple)
+        scores = ai.onnx.ml.ZipMap<classlabels_strings = {classes}>(p)
+    }}"""
+    check(ml_model(text), {"x": normal(12, 2)})
+
+
+@pytest.mark.parametrize(
+    ("ml_opset", "there", "back"),
+    [
+        (1, f"LabelEncoder<classes_strings = {CLASSES}>", None),
+        (1, f'CategoryMapper<cats_strings = {CLASSES}, cats_int64s = [5, 0, 9], default_string = "?">', None),
+        (
+            2,
+            f"LabelEncoder<keys_strings = {CLASSES}, values_int64s = [5, 0, 9], default_int64 = 4>",
+            'LabelEncoder<keys_int64s = [0, 9], values_strings = ["apple", "fig"]>',
+        ),
+        (
+            4,
+            'LabelEncoder<keys_tensor = string[2] {"pear", "apple"}, values_int64s = [5, 9]>',
+            """LabelEncoder<keys_int64s = [9], values_tensor = string[1] {"fig"}, default_tensor = string[1] {"?"}>""",
+        ),
+    ],
+    ids=["first label encoder", "category mapper", "label encoder", "label encoder with tensors"],
+)
+def test_categories(ml_opset, there, back):
+    text = f"""g (string[N] x) => (int64[N] number, string[N] text, float[N, 3] hot) {{
+        number = ai.onnx.ml.{there}(x)  text = ai.onnx.ml.{back or there}(number)
+        hot = ai.onnx.ml.OneHotEncoder<cats_strings = ["fig", "apple", "pear"]>(x)
+    }}"""
+    check(ml_model(text, ml_opset), {"x": np.array(["apple", "plum", "pear", "äpfel", "fig"])})
+
+
 def test_string_inputs_are_compared_and_passed_on():
     text = """g (string[N] a, string[N] b) => (bool[N] same, string[N] y) <string blank = {""}, string other = {"?"}> {
         same = Equal(a, b)  empty = Equal(a, blank)  y = Where(empty, other, a)

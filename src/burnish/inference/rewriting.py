@@ -67,6 +67,9 @@ def rewrite_to_tensors(file: ModelFile) -> tuple[ModelFile, Encoding | None]:
     graph.output.extend(declared.get(name) or helper.make_empty_tensor_value_info(name) for name in names)
     if not any(entry.domain in ("", "ai.onnx") for entry in proto.opset_import):
         proto.opset_import.add(domain="", version=13)
+    for entry in proto.opset_import:
+        if entry.domain == _ML:
+            entry.version = max(entry.version, 2)  # Version 2 changes only LabelEncoder.
     string_inputs = [value.name for value in graph.input if value.name in strings.tensors]
     return replace(file, proto=proto), Encoding([_text(each) for each in strings.table], string_inputs, outputs)
 
@@ -111,14 +114,15 @@ class _StringEncoder:
 
     def rewrite(self, node: NodeProto) -> list[NodeProto]:
         """Change the node in place, and return it with any that must follow it."""
-        operator, attributes = _operator(node), {attribute.name: attribute for attribute in node.attribute}
         reads_strings = not self.tensors.isdisjoint(names_read([node]))
+        _modernise_mapper(node, reads_strings)
+        operator, attributes = _operator(node), {attribute.name: attribute for attribute in node.attribute}
         if operator in _INTEGER_LABELS and not reads_strings:
             return self._rewrite_classifier(node, attributes)
         gives_strings = False
         if operator == "Constant":
             gives_strings = self._encode_attributes(attributes, "value", "value_string", "value_strings")
-        elif operator == f"{_ML}.LabelEncoder" and "classes_strings" not in attributes:
+        elif operator == f"{_ML}.LabelEncoder":
             self._require(node, reads_strings == self._encode_attributes(attributes, "keys_strings", "keys_tensor"))
             if gives_strings := self._encode_attributes(attributes, "values_strings", "values_tensor"):
                 self._encode_default(node, attributes)
@@ -200,6 +204,25 @@ class _StringEncoder:
         if not is_supported:
             cause = "it works on strings, which burnish takes only as labels and categories"
             raise ModelError(cause, where=_where(node), fix="do that step in Python, and export the rest of the model")
+
+
+def _modernise_mapper(node: NodeProto, reads_strings: bool) -> None:
+    """Make a LabelEncoder with keys and values of a CategoryMapper, or of a LabelEncoder of version 1.
+
+    Those map either way, according to the type of their input.
+    """
+    attributes = {attribute.name: attribute for attribute in node.attribute}
+    if _operator(node) == f"{_ML}.CategoryMapper" and attributes.keys() >= {"cats_strings", "cats_int64s"}:
+        strings, numbers = attributes["cats_strings"], attributes["cats_int64s"]
+    elif _operator(node) == f"{_ML}.LabelEncoder" and "classes_strings" in attributes:
+        strings = attributes["classes_strings"]
+        numbers = node.attribute.add(type=AttributeProto.INTS, ints=range(len(strings.strings)))
+    else:
+        return
+    node.op_type = "LabelEncoder"
+    strings.name, numbers.name = (
+        ("keys_strings", "values_int64s") if reads_strings else ("values_strings", "keys_int64s")
+    )
 
 
 def _operator(node: NodeProto) -> str:

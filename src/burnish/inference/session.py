@@ -215,7 +215,7 @@ def _with_data_folder(source: "ModelSource", settings: SessionOptions) -> "Model
     from burnish.compiler.frontend.content import read_content
 
     folder = settings.config_entries.get(DATA_FOLDER_KEY)
-    if folder and not isinstance(source, str | os.PathLike) and (content := read_content(source)):
+    if folder and not isinstance(source, str | os.PathLike) and (content := read_content(source)) and not content.path:
         return replace(content, path=Path(folder, "the model in memory").absolute())
     return source
 
