@@ -43,6 +43,8 @@ def _schedule(stage: Stage, target: Target) -> Schedule:
     *_, second_last_extent, last_extent = (1, 1, *(max(nominal(axis.extent), 1) for axis in stage.outer_axes))
     if stage.family == "row":
         return RowSchedule(lanes=1, vectors=1, task_rows=max(TASK_WORK * last_extent // work, 1), keep=True)
+    if stage.sweep is not None:
+        return NestSchedule(column_tiles=max(TASK_WORK // max(nominal(stage.sweep.place.extent), 1), 1))
     output_size = max(nominal(stage.output.size), 1)
     task_rows = TASK_WORK * output_size // (work * last_extent)
     return NestSchedule(column_tiles=TASK_WORK, row_tiles=max(min(task_rows, second_last_extent), 1))

@@ -2,8 +2,9 @@
 
     contraction 128x96 over 64: f32[96,1,0] = const f32[0,1,0] const f32[0,1,96] f32[64,0,1]; add mul reduce_add
 
-Each stage gives its family, its extents and those that it reduces over; then the type and the stride along each of
-those axes for its output and its operands; then its other operations. A free extent or stride is given as its range.
+Each stage gives its family, its extents and those that it reduces or sweeps over; then the type and the stride along
+each of those axes for its output and its operands; then its other operations. A free extent or stride is given as its
+range.
 """
 
 from collections import Counter
@@ -15,6 +16,7 @@ from burnish.compiler.ir.index import MAX_EXTENT, Index, Symbol, extents, nomina
 from burnish.compiler.ir.node import contains, find, substitute
 from burnish.compiler.ir.program import Kernel
 from burnish.compiler.ir.scalars import DType
+from burnish.compiler.ir.sweeps import PrefixScan
 from burnish.compiler.schedule.contraction.operands import Operands
 from burnish.records.record import Work
 from burnish.target import Target
@@ -42,7 +44,8 @@ def _sizes(stage: Stage) -> tuple[int, ...]:
 
 
 def _describe_stage(stage: Stage) -> str:
-    axes = (*stage.outer_axes, *stage.inner_axes)
+    inner_axes = stage.inner_axes if stage.sweep is None else (stage.sweep.place,)
+    axes = (*stage.outer_axes, *inner_axes)
 
     def access(load: Load) -> str:
         steps = (stride(load.indices[0], axis) for axis in axes)
@@ -52,7 +55,7 @@ def _describe_stage(stage: Stage) -> str:
         strides = ",".join("?" if step is None else describe_extent(step) for step in steps)
         return f"{kind}{describe_type(load.dtype)}[{strides}]"
 
-    shape, depth = ("x".join(map(describe_extent, extents(group))) for group in (stage.outer_axes, stage.inner_axes))
+    shape, depth = ("x".join(map(describe_extent, extents(group))) for group in (stage.outer_axes, inner_axes))
     operations = Counter(name for node in find(Expr, stage.body) if (name := _operation(node)))
     reduction = f" over {depth}" if depth else ""
     output = access(Load(stage.output, stage.index))
@@ -67,6 +70,8 @@ def _operation(node: Expr) -> str:
             return name
         case Reduce(operation):
             return f"reduce_{operation}"
+        case PrefixScan():
+            return f"scan_{node.operation}"
         case Cast():
             return f"to_{describe_type(node.dtype)}"
         case Guard(Inside(index, extent)):

@@ -169,6 +169,8 @@ class Expressions:
                 return self._inside(index, extent)
             case Guard():
                 return self._guard(node)
+            case Across("or", vector) if vector.dtype == BOOL:
+                return out.any(value(vector))
             case Across(operation, vector):
                 total = value(vector)
                 while half := total.lanes // 2:

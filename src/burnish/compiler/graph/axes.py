@@ -19,6 +19,7 @@ from burnish.compiler.ir.index import (
     stride,
 )
 from burnish.compiler.ir.node import Node, find, substitute, walk
+from burnish.compiler.ir.sweeps import Sweep
 
 
 def dense_stage(name: str, axes: tuple[Var, ...], body: Expr, family: Family) -> Stage:
@@ -87,7 +88,7 @@ def _contiguous_pair(stage: Stage) -> tuple[Var, Var] | None:
     for node in walk(*stage.parts):
         if isinstance(node, Load):
             indices += node.indices
-        elif isinstance(node, Inside | IndexValue | Choose):
+        elif isinstance(node, Inside | IndexValue | Choose | Sweep):
             indices.append(node.index)
     for high, low in (*pairwise(stage.outer_axes), *pairwise(stage.inner_axes)):
         steps = ((stride(index, high), stride(index, low)) for index in indices)

@@ -86,7 +86,7 @@ def _row_statistics(stages: Iterable[Stage]) -> dict[Tensor, Shape]:
 def _absorb(group: _FusedGroup, producer: Stage, row_extents: Shape | None) -> bool:
     """Fuse `producer` into the group if a rule allows it, and return whether one did."""
     use = _find_use(group, producer, row_extents)
-    if use is None:
+    if use is None or producer.sweep is not None:
         return False
     if producer.family == "map":
         fused = inline_map(group.stage, producer, use)
@@ -131,7 +131,8 @@ def _find_use(group: _FusedGroup, producer: Stage, row_extents: Shape | None) ->
     loops = list(dict.fromkeys(reader.axes + reader.inner_axes if is_reduced else reader.axes))
     if is_per_row:
         loops = [axis for axis in loops if axis not in row]
-    is_once = nominal(product(extents(loops))) <= nominal(producer.output.size)
+    evaluations = product(extents(loops)) if reader.sweep is None else reader.points
+    is_once = nominal(evaluations) <= nominal(producer.output.size)
     return _Use(load, is_reduced, is_guarded, row, is_per_row, is_once)
 
 

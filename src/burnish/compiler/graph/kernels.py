@@ -14,7 +14,7 @@ from burnish.compiler.graph.fusion import is_padding
 from burnish.compiler.graph.patterns import find_convolution, suits_strassen
 from burnish.compiler.graph.rounding import rounding_sensitive
 from burnish.compiler.ir.expr import Fault, Load, Tensor
-from burnish.compiler.ir.graph import External, Graph, Stage, enclosing
+from burnish.compiler.ir.graph import ORDERED_FAMILIES, External, Graph, Stage, enclosing
 from burnish.compiler.ir.index import MAX_EXTENT, Index, Symbol, nominal, terms
 from burnish.compiler.ir.node import Node, find, substitute
 from burnish.compiler.ir.program import Call, Kernel, Program
@@ -39,7 +39,7 @@ def extract_kernels(graph: Graph, exact: bool) -> Program:
             if tensor in open_ends and _continues(chains[open_ends[tensor]], stage, exact, ranks):
                 chains[number] = (*chains.pop(open_ends[tensor]), stage)
                 break
-        if uses[stage.output] == 2 and stage.family != "scatter":  # one writer and one reader
+        if uses[stage.output] == 2 and stage.family not in ORDERED_FAMILIES:  # one writer and one reader
             open_ends[stage.output] = number
 
     candidates = {chain[-1] for chain in chains.values() if not exact and _has_faster_algorithm(chain)}
@@ -66,7 +66,7 @@ def _continues(chain: tuple[Stage, ...], stage: Stage, exact: bool, ranks: Mappi
     link = chain[-1].output
     if {stage.backend, chain[-1].backend} != {"native"}:
         return False
-    if stage.region is not chain[-1].region or stage.family == "scatter" or not is_dense(chain[-1]):
+    if stage.region is not chain[-1].region or stage.family in ORDERED_FAMILIES or not is_dense(chain[-1]):
         return False
     if not exact and (find_convolution(stage) or find_convolution(chain[-1])):
         return _is_padding_of_convolution(chain, stage)

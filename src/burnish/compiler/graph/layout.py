@@ -16,7 +16,7 @@ from burnish.compiler.graph.axes import merge_axes, reindex, split_axes
 from burnish.compiler.graph.families import column_axes, contraction_operands, unconverted
 from burnish.compiler.graph.patterns import find_convolution
 from burnish.compiler.ir.expr import TRUE, Expr, Load, Lookup, Op, Reduce, Tensor
-from burnish.compiler.ir.graph import Family, Graph, LazyConstants, Stage
+from burnish.compiler.ir.graph import ORDERED_FAMILIES, Family, Graph, LazyConstants, Stage
 from burnish.compiler.ir.index import Index, Shape, Var, extents, flatten, is_affine, nominal, product
 from burnish.compiler.ir.node import Node, find, free_in, rewrite, substitute
 from burnish.compiler.ir.scalars import Array
@@ -74,7 +74,7 @@ class _Layouts:
         if is_contraction:
             stage = self.order_contraction(self.copy_non_affine_rows(stage))
             innermost: Sequence[Var] = ()  # the schedule packs the columns' operand
-        elif stage.family == "scatter" or stage.unrolled_axes:
+        elif stage.family in ORDERED_FAMILIES or stage.unrolled_axes:
             innermost = stage.axes[-1:]
         else:
             stage = self.order_like_input(stage)

@@ -9,6 +9,7 @@ from burnish.compiler.ir.expr import Expr, Load, Lookup, Reduce, Tensor
 from burnish.compiler.ir.graph import Graph, LazyConstants, Stage
 from burnish.compiler.ir.index import Pair
 from burnish.compiler.ir.node import Node, contains, find
+from burnish.compiler.ir.sweeps import Sweep
 
 T = TypeVar("T")
 
@@ -89,7 +90,7 @@ def _is_view(body: Expr) -> bool:
     """Whether an element costs no more to compute than to load: it is one load, or a little arithmetic with none."""
     if contains(Lookup, body) or has_nested_divisions(body):
         return False
-    return isinstance(body, Load) or (body.depth <= 3 and not contains((Load, Reduce), body))
+    return isinstance(body, Load) or (body.depth <= 3 and not contains((Load, Reduce, Sweep), body))
 
 
 def has_nested_divisions(element: Expr) -> bool:

@@ -3,6 +3,8 @@
 from burnish.compiler.graph.simplify import remove_unused
 from burnish.compiler.ir.expr import Op, Reduce
 from burnish.compiler.ir.graph import Graph, Stage
+from burnish.compiler.ir.node import find
+from burnish.compiler.ir.sweeps import PrefixScan, Sweep
 from burnish.compiler.ir.verify import require, require_of, verify_graph
 
 
@@ -36,6 +38,8 @@ def verify_flat(graph: Graph) -> None:
 
 
 def _suits_family(stage: Stage) -> bool:
+    if sweeps := find(Sweep, *stage.parts):
+        return sweeps == [stage.body] and not stage.reductions and _is_whole_rows(stage, sweeps[0])
     match stage.family, stage.reductions:
         case "contraction", [Reduce("add", _, Op("mul"))]:
             return True
@@ -44,3 +48,12 @@ def _suits_family(stage: Stage) -> bool:
         case "map" | "scatter", []:
             return True
     return False
+
+
+def _is_whole_rows(stage: Stage, sweep: Sweep) -> bool:
+    """Whether one axis, on which no operand depends, runs through the results of a row."""
+    if sweep.index not in (0, *stage.axes) or any(sweep.index in operand.free for operand in sweep.operands):
+        return False
+    if isinstance(sweep, PrefixScan):
+        return stage.family == "scan" and sweep.count == sweep.place.extent
+    return stage.family == "sort"

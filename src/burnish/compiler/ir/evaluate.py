@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from burnish.compiler.ir.expr import (
+    FALSE,
     Cast,
     Const,
     Divisor,
@@ -23,8 +24,9 @@ from burnish.compiler.ir.expr import (
 )
 from burnish.compiler.ir.graph import Stage
 from burnish.compiler.ir.index import Index, Max, Min, Polynomial, Quotient, Var, is_affine, nominal, stride
-from burnish.compiler.ir.node import Node, find
+from burnish.compiler.ir.node import Node, find, substitute
 from burnish.compiler.ir.scalars import OPERATIONS, Array, identity
+from burnish.compiler.ir.sweeps import NO_PLACE, Argsort, PrefixScan, Sweep
 from burnish.errors import ModelError
 
 
@@ -99,6 +101,8 @@ class _Evaluator:
                 return self.load(node)
             case Reduce():
                 return self.reduce(node)
+            case Sweep():
+                return self.sweep(node)
         raise AssertionError(node)
 
     def refuse(self, wrong: Array, message: str) -> None:
@@ -136,3 +140,30 @@ class _Evaluator:
             initial=identity(node.operation, node.dtype),
         )
         return np.expand_dims(result, [place for place, axis in enumerate(self.axes) if axis in node.axes])
+
+    def sweep(self, node: Sweep) -> Array:
+        rows = tuple(axis for axis in self.axes if axis is not node.index)
+        if isinstance(node, Argsort):
+            results = _argsort(node, rows, self.data)
+        else:
+            assert isinstance(node, PrefixScan)
+            terms = evaluate(node.term, (*rows, node.place), self.data)
+            results = OPERATIONS[node.operation].accumulate(terms, -1, node.dtype)  # type: ignore[attr-defined]
+        return np.moveaxis(results, -1, self.axes.index(node.index)) if node.index in self.axes else results[..., 0]
+
+
+def _argsort(node: Argsort, rows: tuple[Var, ...], data: Mapping[Tensor, Array]) -> Array:
+    """Return the results along a last axis, after those of `rows`."""
+    keys, wanted = (evaluate(operand, (*rows, node.place), data) for operand in (node.key, node.wanted))
+    results = np.full((*keys.shape[:-1], nominal(node.count)), NO_PLACE)
+    for row in np.ndindex(keys.shape[:-1]):
+        order = np.argsort(keys[row], kind="stable")
+        order = order[wanted[row][order]]
+        taken = 0
+        while node.conflict is not FALSE and taken < min(len(order), nominal(node.count)):
+            known = {**dict(zip(rows, row, strict=True)), node.earlier: int(order[taken])}
+            conflicts = evaluate(substitute(node.conflict, known), (node.place,), data)
+            taken += 1
+            order = np.append(order[:taken], order[taken:][~conflicts[order[taken:]]])
+        results[row][: len(order)] = order[: nominal(node.count)]
+    return results

@@ -9,9 +9,11 @@ from burnish.compiler.ir.expr import TRUE, Choose, Expr, Load, Reduce, Tensor
 from burnish.compiler.ir.index import Index, LateSymbol, Shape, Symbol, Var, extents, product
 from burnish.compiler.ir.node import cached_property, find, rewrite, substitute
 from burnish.compiler.ir.scalars import Array
+from burnish.compiler.ir.sweeps import Sweep
 from burnish.runtime.manifest import NodeInfo
 
-Family: TypeAlias = Literal["map", "row", "window", "contraction", "scatter"]
+Family: TypeAlias = Literal["map", "row", "window", "contraction", "scatter", "scan", "sort"]
+ORDERED_FAMILIES = ("scatter", "scan", "sort")  # their iterations depend on each other, so they cannot be tiled
 
 # Values that the runtime gives each run, in the order of runtime/c/program.h. No dimension has their upper bound.
 RUN_NUMBER = Symbol("run_number", 0, 2**60)  # how many runs the session has started before this one
@@ -145,8 +147,21 @@ class Stage:
         return tuple(axis for axis in self.axes if axis not in inner)
 
     @property
+    def sweep(self) -> Sweep | None:
+        """The body of a scan or a sort."""
+        return self.body if isinstance(self.body, Sweep) else None
+
+    @property
+    def row_axes(self) -> tuple[Var, ...]:
+        """The axes that number the rows of a scan or a sort."""
+        assert self.sweep is not None
+        return tuple(axis for axis in self.axes if axis is not self.sweep.index)
+
+    @property
     def points(self) -> Index:
         """The size of the iteration space: how often the innermost expression is evaluated."""
+        if self.sweep is not None:
+            return product(extents((*self.row_axes, self.sweep.place)))
         return product(extents(self.outer_axes + self.inner_axes))
 
     @property

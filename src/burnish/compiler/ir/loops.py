@@ -86,10 +86,10 @@ class For:
 
 @dataclass(frozen=True, slots=True)
 class Let:
-    """Give `var` a value, within its range, for the rest of the block."""
+    """Give `var` a value, within its range, for the rest of the block. An expression must be of type int64."""
 
     var: Var | Symbol
-    value: Index
+    value: Index | Expr
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from burnish.compiler.ir.expr import (
+    FALSE,
     TRUE,
     Cast,
     Choose,
@@ -35,6 +36,7 @@ from burnish.compiler.ir.loops import (
     Store,
 )
 from burnish.compiler.ir.program import Call, Program, results
+from burnish.compiler.ir.sweeps import Argsort, PrefixScan
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "and": "&", "or": "|"}
 _INDENT = "    "
@@ -70,6 +72,12 @@ def _format(expr: Expr, names: Mapping[Expr, str]) -> str:
             return f"reduce_{operation}({text(body)} for {_ranges(axes)})"
         case FastSum(fast, is_sound, axes, term):
             return f"({text(fast)} if {text(is_sound)} else reduce_add({text(term)} for {_ranges(axes)}))"
+        case PrefixScan(index, place, operation, term):
+            return f"scan_{operation}({text(term)} for {_ranges([place])})[{index}]"
+        case Argsort(index, place, key, wanted, conflict):
+            chosen = "" if wanted is TRUE else f" if {text(wanted)}"
+            passed_over = "" if conflict is FALSE else f" unless {text(conflict)} for an earlier {expr.earlier}"
+            return f"argsort({text(key)} for {_ranges([place])}{chosen}{passed_over})[{index}]"
         case Divisor(operand):
             return f"nonzero({text(operand)})"
         case Across(operation, vector):

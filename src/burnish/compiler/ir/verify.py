@@ -6,6 +6,7 @@ from burnish.compiler.ir.loops import Assign, Block, For, Function, If, Let, Run
 from burnish.compiler.ir.node import Node, free_in, walk
 from burnish.compiler.ir.printer import format_stage
 from burnish.compiler.ir.program import Program, results
+from burnish.compiler.ir.sweeps import Sweep
 
 
 class VerifyError(AssertionError):
@@ -89,5 +90,5 @@ def verify_function(function: Function) -> None:
 
     check(function.body, frozenset([function.task]))
     for node in walk(*evaluated):
-        if isinstance(node, (Reduce, FastSum)) or (isinstance(node, Load) and node.tensor not in tensors):
+        if isinstance(node, (Reduce, FastSum, Sweep)) or (isinstance(node, Load) and node.tensor not in tensors):
             raise VerifyError(f"a reduction or an unknown tensor is left: {node}")

@@ -21,7 +21,7 @@ from burnish.compiler.ir.loops import (
     statements,
 )
 from burnish.compiler.ir.node import find
-from burnish.compiler.ir.scalars import FLOAT32, FLOAT64, DType, identity
+from burnish.compiler.ir.scalars import FLOAT32, FLOAT64, INT64, DType, identity
 
 NO_AXIS = Var(1, "none")  # a loop of one iteration, for a stage with fewer axes than its schedule expects
 LONGEST_FLOAT32_SUM = 4096  # terms in one accumulator; beyond it rounding errors would pile up
@@ -61,6 +61,12 @@ class LoopBuilder:
             return value
         var = Var(extent, f"n{next(self._numbers)}")
         self.add(Let(var, value))
+        return var
+
+    def index(self, value: Expr, extent: Index) -> Index:
+        """Use the present value of an integer expression as an index. Nothing checks that it lies in [0, extent)."""
+        var = Var(extent, f"n{next(self._numbers)}")
+        self.add(Let(var, cast(value, INT64)))
         return var
 
     def local(self, value: Expr, lanes: int = 1) -> Local:

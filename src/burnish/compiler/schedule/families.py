@@ -8,7 +8,8 @@ from burnish.compiler.ir.expr import Tensor
 from burnish.compiler.ir.graph import Stage
 from burnish.compiler.ir.loops import Function
 from burnish.compiler.ir.program import Recipe
-from burnish.compiler.schedule import contraction, nest, row
+from burnish.compiler.ir.sweeps import Argsort, PrefixScan
+from burnish.compiler.schedule import argsort, contraction, nest, row, scan
 from burnish.compiler.schedule.decisions import Decider
 from burnish.compiler.schedule.functions import expand_functions
 from burnish.target import Target
@@ -22,20 +23,30 @@ def expanded(stage: Stage) -> Stage:
 
 
 def decide(stage: Stage, target: Target, decider: Decider) -> Schedule:
-    match stage.family:
-        case "contraction":
-            return contraction.decide(expanded(stage), target, decider)
-        case "row":
-            return row.decide(expanded(stage), target, decider)
-    return nest.decide(expanded(stage), target, decider)
+    stage = expanded(stage)
+    match stage.family, stage.body:
+        case "contraction", _:
+            return contraction.decide(stage, target, decider)
+        case "row", _:
+            return row.decide(stage, target, decider)
+        case _, PrefixScan() as body:
+            return scan.decide(stage, body, target, decider)
+        case _, Argsort() as body:
+            return argsort.decide(body, target)
+    return nest.decide(stage, target, decider)
 
 
 @lru_cache(maxsize=128)  # a tuner's candidates often differ in one stage only
 def lower(stage: Stage, schedule: Schedule) -> tuple[Function, Mapping[Tensor, Recipe]]:
     """Return the stage's function in loop IR, and the recipes for the packed constants that it reads."""
-    match schedule:
-        case contraction.ContractionSchedule():
-            return contraction.lower(expanded(stage), schedule)
-        case row.RowSchedule():
-            return row.lower(expanded(stage), schedule), {}
-    return nest.lower(expanded(stage), schedule), {}
+    stage = expanded(stage)
+    if isinstance(schedule, contraction.ContractionSchedule):
+        return contraction.lower(stage, schedule)
+    if isinstance(schedule, row.RowSchedule):
+        return row.lower(stage, schedule), {}
+    match stage.body:
+        case PrefixScan() as body:
+            return scan.lower(stage, body, schedule), {}
+        case Argsort() as body:
+            return argsort.lower(stage, body, schedule), {}
+    return nest.lower(stage, schedule), {}

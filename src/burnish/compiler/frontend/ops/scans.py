@@ -8,11 +8,12 @@ from burnish.compiler.frontend.ops.rankings import position_of_best
 from burnish.compiler.frontend.ops.sources import filled
 from burnish.compiler.frontend.ops.table import operator
 from burnish.compiler.frontend.ops.views import replaced
-from burnish.compiler.ir.expr import Expr, Tensor, op, select, value_of
+from burnish.compiler.frontend.sweeps import prefix_scan
+from burnish.compiler.ir.expr import Expr, Tensor, guard, inside, op, select, value_of
 from burnish.compiler.ir.index import Index, Shape, nonnegative
 from burnish.compiler.ir.scalars import identity
 
-SHORT_AXIS = 8  # an axis up to this long uses a masked reduction, which unlike a loop can be folded into a shape
+SHORT_AXIS = 8  # an axis up to this long uses a masked reduction, which unlike a scan can be folded into a shape
 
 
 @operator("CumSum", "CumProd")
@@ -32,14 +33,13 @@ def cumulative(node: Context, x: Tensor, along: Tensor) -> Tensor:
     def term(i: Shape, r: Shape) -> Expr:
         return select(value_of(r[0]) < terms_in(i), x[replaced(i, axis, step_of(r[0]))], neutral)
 
-    def step(t: Index, states: Sequence[Tensor]) -> list[Tensor]:
-        (total,) = states
-        return [node.compute(total.shape, lambda i: op(operation, total[i], x[(*i[:axis], step_of(t), *i[axis:])]))]
+    def newest_term(i: Shape) -> Expr:
+        step = terms_in(i) - 1
+        return guard(inside(step, length), x[replaced(i, axis, step_of(step))], neutral)
 
     if nonnegative(SHORT_AXIS - length):
         return node.reduce(operation, x.shape, [length], term)
-    (totals,) = node.loop(length, [filled(node, replaced(x.shape, axis), neutral, x.dtype)], step)
-    return node.compute(x.shape, lambda i: totals[(terms_in(i), *replaced(i, axis))])
+    return prefix_scan(node, operation, x.shape, axis, newest_term, reverse=bool(node.attribute("reverse")))
 
 
 @operator("Det")
