@@ -53,7 +53,11 @@ class RunError(BurnishError):
 
 
 class BadValueError(RunError):
-    """A run met an index out of range, or an integer division by zero. Other inputs may succeed."""
+    """A run met an index or a size out of range, or an integer division by zero. Other inputs may succeed."""
+
+
+class CancelledError(RunError):
+    """A run was ended through the `terminate` flag of its options."""
 
 
 class DeviceError(BurnishError):

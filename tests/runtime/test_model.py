@@ -236,9 +236,9 @@ def test_all_unsupported_operators_are_listed_with_their_nodes():
     assert listed == ["Frobnicate: 'first', 'second'", "NonZero: 'third'", "org.example.Relu: 'fourth'"]
 
 
-def test_a_value_that_decides_a_shape_is_refused_by_name():
-    model = parse("g (float[6] x, int64[2] target) => (y) { y = Reshape(x, target) }")
-    with pytest.raises(ModelError, match=r"Reshape node 'y'.*input 'target'.*InferenceSession"):
+def test_a_value_that_chooses_axes_is_refused_by_name():
+    model = parse("g (float[6] x, int64[2] axes) => (y) { y = Unsqueeze(x, axes) }")
+    with pytest.raises(ModelError, match=r"Unsqueeze node 'y'.*input 'axes'.*InferenceSession"):
         burnish.compile(model)
 
 

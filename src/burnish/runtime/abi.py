@@ -8,14 +8,25 @@ from contextlib import suppress
 from ctypes import POINTER, byref, c_char, c_int32, c_int64, c_void_p
 from typing import Any
 
-from burnish.errors import BadValueError, BurnishError, InputError, LibraryError, RunError, UnsuitedShapesError
+from burnish.errors import (
+    BadValueError,
+    BurnishError,
+    CancelledError,
+    InputError,
+    LibraryError,
+    RunError,
+    UnsuitedShapesError,
+)
 from burnish.runtime.library import LibraryFile
 from burnish.runtime.loader import load_library, unload_with
 from burnish.target import is_android
 
 # By the status codes in c/burnish.h.
-_ERRORS: dict[int, type[BurnishError]] = {1: InputError, 2: BadValueError, 3: RunError, 4: LibraryError, 5: RunError}
-_INPUTS_AT = {"output_shapes": slice(0, 2), "session_run": slice(1, 3)}  # Which arguments are inputs and their count.
+_ERRORS: dict[int, type[BurnishError]] = dict(
+    enumerate([InputError, BadValueError, RunError, LibraryError, RunError, CancelledError], start=1)
+)
+# Which arguments are the inputs and their count.
+_INPUTS_AT = {"output_shapes": slice(0, 2), "session_run": slice(1, 3), "session_run_until": slice(1, 3)}
 
 
 class CTensor(ctypes.Structure):
@@ -25,6 +36,8 @@ class CTensor(ctypes.Structure):
 class CError(ctypes.Structure):
     _fields_ = (("message", c_char * 1024),)
 
+
+ShouldStop = ctypes.CFUNCTYPE(c_int32, ctypes.py_object)
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "check_cpu": (POINTER(CError),),
@@ -58,7 +71,11 @@ class NativeLibrary:
         unload_with(self, library)
         for name, function in self.functions.items():
             function.argtypes = _SIGNATURES[name]
-        self._inputs_fit = getattr(library, f"{manifest.name}_private_inputs_fit", None)  # Release 0.1.0 lacks it.
+        # Release 0.1.0 lacks these two.
+        self._inputs_fit = getattr(library, f"{manifest.name}_private_inputs_fit", None)
+        if run_until := getattr(library, f"{manifest.name}_session_run_until", None):
+            run_until.argtypes = (*_SIGNATURES["session_run"][:-1], ShouldStop, ctypes.py_object, POINTER(CError))
+            self.functions["session_run_until"] = run_until
         self.call("check_cpu", where=file.where)
         if len(manifest.modules) > 1:  # Only then can it have an external back end's module.
             self.functions["private_init"] = library[f"{manifest.name}_private_init"]

@@ -1,8 +1,11 @@
 """Runs a loaded library on numpy arrays."""
 
+import os
+import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from ctypes import Array, byref, c_int64, c_void_p
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from ctypes import Array, byref, c_int64, c_void_p, memmove
 from itertools import islice
 from numbers import Integral
 from typing import Any, Self
@@ -12,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from burnish.errors import InputError, OptionError, RunError, suggest
 from burnish.runtime.abi import CTensor, NativeLibrary
+from burnish.runtime.cancelling import run_cancellably, stop_if_asked
 from burnish.runtime.signature import DTYPE_CODES, TensorInfo, describe
 
 MOST_THREADS = 1024
@@ -32,6 +36,18 @@ class _Handle:
         self.library, self.pointer = library, c_void_p()
         library.call("session_create", threads, byref(self.pointer))
         weakref.finalize(self, _destroy, library, self.pointer).atexit = False
+        self._locks: dict[int, threading.Lock] = {}  # by process, since another thread may hold one during a fork
+
+    @contextmanager
+    def turn(self, run_options: object) -> Iterator[None]:
+        """Keep other threads from running the session meanwhile."""
+        lock = self._locks.setdefault(os.getpid(), threading.Lock())
+        while not lock.acquire(timeout=0.05):
+            stop_if_asked(run_options)
+        try:
+            yield
+        finally:
+            lock.release()
 
 
 def _destroy(library: NativeLibrary, pointer: c_void_p) -> None:
@@ -56,7 +72,7 @@ class Session:
     ) -> list[NDArray[Any]]:
         """The named outputs, or for None all of them in the graph's order, as new arrays.
 
-        `run_options` is onnxruntime's, and has no effect.
+        `run_options` is like onnxruntime's: setting its `terminate` ends the run with a `RunError`.
         """
         if (handle := self._handle) is None:
             raise RunError("the session is closed")
@@ -66,12 +82,25 @@ class Session:
         dimensions = (c_int64 * sum(len(info.shape) for info in self._outputs))()
         handle.library.call("output_shapes", inputs, len(arrays), dimensions)
         extents = iter(dimensions)
-        try:
-            results = [np.empty(tuple(islice(extents, len(info.shape))), info.dtype) for info in self._outputs]
-        except (MemoryError, ValueError) as error:
-            raise RunError(f"cannot allocate memory for the outputs of these shapes ({error})") from error
+        shapes = [tuple(islice(extents, len(info.shape))) for info in self._outputs]
+        late = [position for position, shape in enumerate(shapes) if -1 in shape]
+        results = [
+            _empty(shape if -1 not in shape else (0,), x) for shape, x in zip(shapes, self._outputs, strict=True)
+        ]
         outputs = _tensors(results, self._output_codes)
-        handle.library.call("session_run", handle.pointer, inputs, len(arrays), outputs, len(results))
+        arguments = handle.pointer, inputs, len(arrays), outputs, len(results)
+        if not late:
+            run_cancellably(handle.library, arguments, run_options)
+            return [results[position] for position in wanted]
+        # The session supplies the memory for late shapes, and its next run overwrites that.
+        for position in late:
+            outputs[position].data = None
+        with handle.turn(run_options):
+            run_cancellably(handle.library, arguments, run_options)
+            for position in set(late).intersection(wanted):
+                tensor = outputs[position]
+                results[position] = result = _empty(tensor.shape[: tensor.rank], self._outputs[position])
+                memmove(result.ctypes.data, tensor.data, result.nbytes)
         return [results[position] for position in wanted]
 
     def close(self) -> None:
@@ -83,6 +112,13 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _empty(shape: Sequence[int], output: TensorInfo) -> NDArray[Any]:
+    try:
+        return np.empty(shape, output.dtype)
+    except (MemoryError, ValueError) as error:
+        raise RunError(f"cannot allocate memory for the outputs of these shapes ({error})") from error
 
 
 def profile_steps(session: Session, feed: Mapping[str, ArrayLike], step_count: int) -> NDArray[np.int64]:

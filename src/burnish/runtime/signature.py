@@ -23,6 +23,8 @@ DTYPE_CODES = {
     "bfloat16": 16,
 }
 
+LATE_EXTENT = "?"  # in an output's shape, a size that is known only once the model has run
+
 
 def dtype_named(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
@@ -36,7 +38,7 @@ def dtype_of_code(code: int) -> np.dtype[Any] | None:
 
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
-    """An input or output. A dimension that is free is a name, or a formula over names."""
+    """An input or output. A dimension that is free is a name, a formula over names, or `LATE_EXTENT`."""
 
     name: str
     dtype: np.dtype[Any]

@@ -40,7 +40,7 @@ def test_a_condition_on_a_dimension_is_decided_when_that_is_fixed():
         y = If(c) <then_branch = a () => (t) { t = Squeeze(x, zero) }, else_branch = b () => (e) { e = Abs(x) }> }"""
     check(parse(text), {"x": normal(1, 4)}, dims={"n": 1})
     check(parse(text), {"x": normal(2, 4)}, {"x": normal(5, 4)}, dims={"n": (2, 9)})
-    with pytest.raises(burnish.ModelError, match=r"If node 'y'.*different shapes.*--dim"):
+    with pytest.raises(burnish.ModelError, match=r"If node 'y'.*different ranks.*--dim"):
         burnish.compile(parse(text))
 
 

@@ -76,11 +76,10 @@ def test_sizes_computed_through_floats_remainders_and_comparisons(size):
     check(parse(text), *({"x": normal(n)} for n in range(1, 14)))
 
 
-def test_a_size_that_floats_would_round_is_refused():
+def test_a_size_that_floats_round_is_late_or_checked():
     text = """g (float[n] x) => (y) {
         n = Shape(x)  f = Cast<to=1>(n)  h = Mul(f, k)  m = Cast<to=7>(h)  y = ConstantOfShape(m) }"""
-    with pytest.raises(burnish.ModelError, match=r"too intricate.*--dim"):
-        burnish.compile(parse(text, k=np.float32(0.6)))
+    check(parse(text, k=np.float32(0.6)), *({"x": normal(n)} for n in range(12)))
     with pytest.raises(burnish.InputError, match="would overflow, round"):
         burnish.compile(parse(text, k=np.float32(0.5))).session().run(None, {"x": np.zeros(2**24 + 3, np.float32)})
 

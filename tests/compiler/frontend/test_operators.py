@@ -474,7 +474,6 @@ IMAGE = normal(1, 2, 4, 4)
         ("RNN", [normal(2, 1, 3)], [normal(1, 2, 3), normal(1, 2, 2)], {"activations": ["Cosine"]}, "Cosine"),
         ("Resize", [IMAGE], [], {}, "either scales or sizes"),
         ("Resize", [IMAGE], [None, floats(1, 1, 2, np.nan)], {}, "positive numbers"),
-        ("Resize", [(np.float32, ["n"])], [None, floats(0.7)], {}, "--dim"),
         ("ScatterND", [normal(4), ints(1)[None], normal(2)], [], {}, "updates must have shape"),
         ("TopK", [IMAGE], [ints(5)], {"outputs": 2}, "cannot take 5 of 4"),
     ],
@@ -484,8 +483,8 @@ def test_a_malformed_node_is_refused_by_name(op_type, inputs, constants, attribu
         burnish.compile(single(op_type, inputs, constants, opset=29, **attributes))
 
 
-def test_an_argument_that_decides_a_shape_must_be_known():
-    model, feeds = single("Resize", [IMAGE, None, floats(1, 1, 2, 2)]), feeds_of(IMAGE, None, floats(1, 1, 2, 2))
-    with pytest.raises(burnish.ModelError, match=r"'x2'.*InferenceSession"):
+def test_an_argument_that_chooses_axes_must_be_known():
+    model, feeds = single("ReduceSum", [IMAGE, np.int64([1])]), feeds_of(IMAGE, np.int64([1]))
+    with pytest.raises(burnish.ModelError, match=r"'x1'.*InferenceSession"):
         burnish.compile(model)
     assert_same(burnish.InferenceSession(model.SerializeToString()).run(None, feeds), reference(model, feeds))

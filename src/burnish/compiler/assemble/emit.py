@@ -10,13 +10,15 @@ from burnish.compiler.assemble.executable import PLACEHOLDER_SYMBOL, Executable
 from burnish.compiler.codegen.llvm import emit_module
 from burnish.compiler.codegen.objects import ObjectCompiler
 from burnish.compiler.ir.graph import Port
+from burnish.compiler.ir.index import is_late
 from burnish.compiler.ir.program import Kernel
 from burnish.compiler.linking.bundle import Bundle, LibraryCode
 from burnish.compiler.linking.modules import Module, ModuleTree
 from burnish.compiler.linking.relocatable import rename_symbols
-from burnish.compiler.linking.tables import nest_steps, program_tables
+from burnish.compiler.linking.rows import nest_steps
+from burnish.compiler.linking.tables import program_tables
 from burnish.runtime.manifest import KernelInfo, Manifest
-from burnish.runtime.signature import TensorInfo
+from burnish.runtime.signature import LATE_EXTENT, TensorInfo
 from burnish.version import __version__
 
 
@@ -104,5 +106,5 @@ def _manifest(
 
 
 def _port_info(port: Port) -> TensorInfo:
-    shape = tuple(extent if isinstance(extent, int) else str(extent) for extent in port.tensor.shape)
+    shape = tuple(n if isinstance(n, int) else LATE_EXTENT if is_late(n) else str(n) for n in port.tensor.shape)
     return TensorInfo(port.name, port.tensor.dtype, shape)

@@ -6,6 +6,7 @@ from burnish.compiler.assemble.executable import Executable
 from burnish.compiler.ir.expr import Tensor
 from burnish.compiler.ir.graph import conditions
 from burnish.compiler.ir.index import nominal, size_at
+from burnish.compiler.ir.steps import Place
 from burnish.compiler.ir.verify import require, verify_function
 from burnish.compiler.linking.bundle import Bundle
 from burnish.compiler.linking.relocatable import defined_symbols
@@ -29,6 +30,7 @@ def verify_steps(executable: Executable) -> None:
         for function in code.functions:
             verify_function(function)
     ready = {port.tensor.flat for port in executable.program.graph.inputs}
+    ready.update(carry.state.flat for carry in executable.program.graph.carries)
     for step in executable.steps:
         ready.update(step.results)
         unwritten = [
@@ -50,22 +52,24 @@ def verify_constants(executable: Executable) -> None:
 
 
 def verify_memory(executable: Executable) -> None:
-    """Every tensor has a place. One in a slot fits there, and is not overwritten before its last use."""
+    """Every tensor has a place. One in a slot fits there, and none is overwritten before its last use."""
     # Sizes are compared at one choice of the dimensions, since the prover cannot decide all maxima.
     sizes = {symbol: nominal(symbol) for symbol in executable.program.graph.symbols}
     capacities = [size_at(size, sizes) for size in executable.slot_bytes]
-    tenants: dict[int, Tensor] = {}
+    tenants: dict[Place, Tensor] = {}
+    unseen_states = {carry.state.flat for carry in executable.program.graph.carries}  # they may start empty
     for step in executable.steps:
         used = [*step.arguments, *(condition.flat for condition in conditions(step.region))]
         require(all(tensor in executable.places for tensor in used), f"an argument of {step.name} has no place")
-        slots = {tensor: place.at for tensor in used if (place := executable.places[tensor]).space == "SLOT"}
-        for tensor in step.results:
-            if tensor in slots:
-                tenants[slots[tensor]] = tensor
+        shared = {tensor: place for tensor in used if (place := executable.places[tensor]).space in ("SLOT", "BUFFER")}
+        for tensor, place in shared.items():
+            if tensor in step.results or tensor in unseen_states:
+                tenants[place] = tensor
+                unseen_states.discard(tensor)
                 needed = size_at(tensor.size, sizes) * tensor.dtype.itemsize
-                require(needed <= capacities[slots[tensor]], f"{tensor} overflows its slot")
-        for tensor, slot in slots.items():
-            require(tensor.size == 0 or tenants.get(slot) is tensor, f"{tensor} has left its slot before {step.name}")
+                require(place.space == "BUFFER" or needed <= capacities[place.at], f"{tensor} overflows its slot")
+        for tensor, place in shared.items():
+            require(tensor.size == 0 or tenants.get(place) is tensor, f"{tensor} has left its slot before {step.name}")
 
 
 def verify_bundle(bundle: Bundle) -> None:

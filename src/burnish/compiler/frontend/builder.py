@@ -5,16 +5,17 @@ tensor that depends only on free dimensions, such as the output of Shape, is eva
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from itertools import count, product
+from typing import Any
 
 import numpy as np
 
 from burnish.compiler.frontend.constants import Constants
 from burnish.compiler.ir.expr import Const, Expr, Load, Reduce, Tensor, combined, const
-from burnish.compiler.ir.graph import ControlRegion, DimensionCheck, Port, Stage, conditions
+from burnish.compiler.ir.graph import Carry, ControlRegion, DimensionCheck, Port, Stage
 from burnish.compiler.ir.index import MAX_EXTENT, Index, LateSymbol, Shape, Symbol, Var, extents, nominal, nonnegative
 from burnish.compiler.ir.index import product as size_of
 from burnish.compiler.ir.node import Node, find, rewrite, substitute
@@ -37,6 +38,10 @@ class GraphBuilder:
         self.stages: list[Stage] = []
         self.constants = Constants()
         self.checks: list[DimensionCheck] = []
+        self.late_symbols: list[LateSymbol] = []
+        self.symbols_by_value: dict[tuple[Expr, ControlRegion | None], LateSymbol] = {}
+        self.carries: list[Carry] = []
+        self.small_tensors: dict[Tensor, Sequence[Stage]] = {}  # the stages of those like shapes that need data
         self._symbolic: dict[Tensor, dict[Shape, Expr]] = {}  # the elements of tensors like shapes
         self._numbers = count()
 
@@ -70,6 +75,8 @@ class GraphBuilder:
             if len(values) == len(elements):
                 return self.constant(np.array(values, output.dtype).reshape(tuple(map(nominal, output.shape))))
             self._symbolic[output] = elements
+        elif isinstance(output.size, int) and output.size <= SHAPE_LIKE:
+            self.small_tensors[output] = stages
         self.write(stages)
         return output
 
@@ -80,14 +87,33 @@ class GraphBuilder:
                 self.stages.append(stage if stage.region is self.region else replace(stage, region=self.region))
 
     @contextmanager
-    def in_region(
-        self, count: Index = 1, counter: LateSymbol | None = None, condition: Tensor | None = None
-    ) -> Iterator[None]:
-        """Put the stages that are added meanwhile into a loop of `count` iterations, or under a `condition`."""
-        outer = self.region
-        self.region = ControlRegion(outer, count, counter, condition)
-        yield
-        self.region = outer
+    def within(self, region: ControlRegion) -> Iterator[None]:
+        """Put the stages that are added meanwhile into `region`, whose parent must be the current one."""
+        self.region = region
+        try:
+            yield
+        finally:
+            self.region = region.parent
+
+    def in_region(self, count: Index, counter: Any) -> AbstractContextManager[None]:
+        """Put the stages that are added meanwhile into a new loop of `count` iterations."""
+        return self.within(ControlRegion(self.region, count, counter))
+
+    @contextmanager
+    def set_aside(self) -> Iterator[list[Stage]]:
+        """Move the stages that are added meanwhile to the list that is yielded, so that others can go before them."""
+        start, stages = len(self.stages), list[Stage]()
+        yield stages
+        stages += self.stages[start:]
+        del self.stages[start:]
+
+    def mark(self) -> list[int]:
+        return [len(each) for each in (self.stages, self.checks, self.late_symbols, self.carries)]
+
+    def roll_back(self, mark: Sequence[int]) -> None:
+        """Forget what was added since `mark`. It must all be in regions that are not used again."""
+        stages, checks, symbols, carries = mark
+        del self.stages[stages:], self.checks[checks:], self.late_symbols[symbols:], self.carries[carries:]
 
     def elements(self, tensor: Tensor) -> list[Expr] | None:
         """Return the elements in row-major order, or None if they depend on the contents of an input."""
@@ -100,12 +126,14 @@ class GraphBuilder:
     def inputs_affecting(self, tensor: Tensor) -> list[str]:
         """List the model's inputs on whose contents `tensor` depends."""
         needed = {tensor}
-        for stage in [*reversed(self.stages)] * 2:  # twice, to follow a loop's state into earlier iterations
-            if stage.output in needed:
-                needed.update(stage.inputs, conditions(stage.region))
+        for _ in range(2):  # twice, to follow a loop's state into earlier iterations
+            needed.update([carry.update for carry in self.carries if carry.state in needed])
+            for stage in reversed(self.stages):
+                if stage.output in needed:
+                    needed.update(stage.reads)
         return [port.name for port in self.inputs if port.tensor in needed]
 
-    def _known_element(self, node: Node) -> Expr | None:
+    def known_element(self, node: Node) -> Expr | None:
         """A rewrite rule that replaces a load at fixed indices by the element, if that is known."""
         if not isinstance(node, Load):
             return None
@@ -121,7 +149,7 @@ class GraphBuilder:
     def _with_known_elements(self, stage: Stage) -> Stage:
         for load in stage.loads:
             if all(isinstance(index, int) for index in load.indices):
-                return stage.rewrite(self._known_element)
+                return stage.rewrite(self.known_element)
         return stage
 
     def _worth_folding(self, output: Tensor, stages: Sequence[Stage]) -> bool:
@@ -145,13 +173,13 @@ class GraphBuilder:
             known = all(tensor in self.constants or tensor in self._symbolic for tensor in stage.inputs)
             if not known or not isinstance(work, int) or work > SHAPE_LIKE:
                 return None
-            for point in _points(stage.axes):
+            for point in points(stage.axes):
                 body = stage.body
                 if isinstance(body, Reduce):
-                    terms = (substitute(body.body, inner) for inner in _points(body.axes))
+                    terms = (substitute(body.body, inner) for inner in points(body.axes))
                     body = combined(body.operation, terms)
-                element = rewrite(body, self._known_element, point)
-                place = rewrite(stage.index, self._known_element, point)
+                element = rewrite(body, self.known_element, point)
+                place = rewrite(stage.index, self.known_element, point)
                 if find(Load, element) or element.depth > SHAPE_LIKE or not all(isinstance(i, int) for i in place):
                     return None
                 elements[place] = element
@@ -169,5 +197,5 @@ def _shape_error(shape: Shape) -> str | None:
     return None
 
 
-def _points(axes: Sequence[Var]) -> list[dict[Var, int]]:
+def points(axes: Sequence[Var]) -> list[dict[Var, int]]:
     return [dict(zip(axes, point, strict=True)) for point in product(*(range(nominal(a.extent)) for a in axes))]

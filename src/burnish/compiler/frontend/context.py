@@ -7,12 +7,16 @@ from typing import Any, NoReturn, TypeAlias
 
 from burnish.compiler.frontend.builder import FIX_DIMENSIONS, GraphBuilder
 from burnish.compiler.frontend.dimensions import as_index
+from burnish.compiler.frontend.late import late_index, late_size, traced_elements
 from burnish.compiler.ir import expr
-from burnish.compiler.ir.expr import Const, Expr, Fault, Tensor
+from burnish.compiler.ir.expr import Const, Expr, Fault, Load, Tensor
 from burnish.compiler.ir.graph import DimensionCheck, Origin, Stage, axes_for, enclosing
-from burnish.compiler.ir.index import MAX_EXTENT, Index, LateSymbol, Shape, nonnegative
+from burnish.compiler.ir.index import MAX_EXTENT, Index, LateSymbol, Shape, is_late, minimum, nonnegative
+from burnish.compiler.ir.node import contains
 from burnish.compiler.ir.scalars import DType
 from burnish.errors import ModelError, UnderspecifiedError
+
+MOST_LATE_ELEMENTS = 1024  # of an argument that gives sizes, since each may become a kernel call
 
 Element: TypeAlias = Callable[[Shape], Expr]
 
@@ -108,9 +112,10 @@ class Context:
     def loop(
         self, count: Index, initial: Sequence[Tensor], step: Callable[[Index, list[Tensor]], Sequence[Tensor]]
     ) -> list[Tensor]:
-        """Add a run-time loop. `step(t, states)` returns the new states, followed by any other results.
+        """Add a loop that keeps every value of its states. `step(t, states)` returns the new ones, then other results.
 
         Returns all `count + 1` values of each state, and all `count` of each other result, along a new first axis.
+        Where only the last values are needed, `control_flow.while_loop` takes less memory.
         """
         histories = [self.new_tensor((count + 1, *state.shape), state.dtype) for state in initial]
         for history, state in zip(histories, initial, strict=True):
@@ -190,29 +195,52 @@ class Context:
         """Refuse a model that would compile if its dimensions were fixed."""
         raise UnderspecifiedError(cause, where=str(self.origin), fix=FIX_DIMENSIONS)
 
-    def known(self, tensor: Tensor, what: str) -> list[Expr]:
-        """Return the elements of an argument that may depend on the free dimensions, but not on input data."""
-        elements = self.builder.elements(tensor)
-        if elements is None:
+    def elements(self, tensor: Tensor, what: str) -> list[Expr]:
+        """Return the elements of a short argument. They may come from data, but their number must be fixed."""
+        if (known := self.builder.elements(tensor)) is not None:
+            return known
+        if not isinstance(tensor.size, int):
+            if is_late(tensor.size):
+                self.fail(f"the length of its {what} is known only during the run, and ranks must be fixed")
+            self.fail_for_dims(f"the length of its {what} depends on the dimensions")
+        if tensor.size > MOST_LATE_ELEMENTS:
             self.fail_for_value(tensor, what)
-        return elements
+        return traced_elements(self.builder, tensor)
 
     def indices(self, tensor: Tensor, what: str) -> list[Index]:
-        """Return the elements of an integer argument, which may depend on the free dimensions."""
-        return [self.index(element, what) for element in self.known(tensor, what)]
+        """Return the elements of an integer argument. One that comes from data becomes a late symbol."""
+        return [self.index(element, what) for element in self.elements(tensor, what)]
 
     def index(self, element: Expr, what: str) -> Index:
-        """Convert an integer-valued expression of the free dimensions to an index."""
-        cause = f"computing its {what} would overflow, round or divide by zero"
-        index = as_index(element, lambda margin: self.require(margin, cause))
-        if index is None:
-            self.fail_for_dims(f"its {what} is too intricate a function of the dimensions")
+        """Convert an integer-valued expression to an index, which may be negative."""
+        index = self.formula(element, what)
+        return late_index(self.builder, element, self.origin) if index is None else index
+
+    def extent(self, element: Expr, what: str) -> Index:
+        """Convert an integer-valued expression to an index, and require that it is not negative."""
+        if (index := self.formula(element, what)) is None:
+            return late_size(self.builder, element, self.origin, what)
+        self.require(index, f"its {what} {index} is negative")
         return index
+
+    def late_size(self, value: Expr, most: Index | None = None) -> Index:
+        """Return an extent for a count that the node itself computes, and that it knows never to exceed `most`."""
+        if isinstance(value, Const) or most == 0:
+            return 0 if most == 0 else self.extent(value, "size")
+        size = late_size(self.builder, value, self.origin, "size", most if isinstance(most, int) else MAX_EXTENT)
+        return size if most is None else minimum(size, most)
+
+    def formula(self, element: Expr, what: str) -> Index | None:
+        """Return an integer-valued expression as a formula of the sizes known so far, or None if there is none."""
+        cause = f"computing its {what} would overflow, round or divide by zero"
+        return as_index(element, lambda margin: self.require(margin, cause))
 
     def numbers(self, tensor: Tensor, what: str) -> list[Any]:
         """Return the elements of an argument that must be constant, as Python numbers."""
-        elements = self.known(tensor, what)
+        elements = self.elements(tensor, what)
         if not all(isinstance(element, Const) for element in elements):
+            if contains((Load, LateSymbol), *elements):
+                self.fail_for_value(tensor, what)
             self.fail_for_dims(f"its {what} depends on the dimensions")
         return [element.value.item() for element in elements if isinstance(element, Const)]
 
@@ -222,7 +250,9 @@ class Context:
 
     def scalar(self, tensor: Tensor, what: str, dtype: DType | None = None) -> Expr:
         """Return the only element of an argument. It need not be known at compile time."""
-        if tensor.size != 1:
-            self.fail(f"its {what} must be a single value, but has shape {list(tensor.shape)}")
+        cause = f"its {what} must be a single value, but has shape {list(tensor.shape)}"
+        if isinstance(tensor.size, int) and tensor.size != 1:
+            self.fail(cause)
+        self.require_equal(tensor.size, 1, cause)
         elements = self.builder.elements(tensor)
         return expr.cast(elements[0] if elements else tensor[(0,) * tensor.rank], dtype or tensor.dtype)

@@ -31,7 +31,8 @@ from burnish.compiler.frontend.structure import (
     sort_nodes,
 )
 from burnish.compiler.ir.expr import Tensor, cast
-from burnish.compiler.ir.graph import DimensionCheck, Graph, Operation, Origin, Port, Stage, axes_for
+from burnish.compiler.ir.graph import MEMORY_BYTES, DimensionCheck, Graph, Operation, Origin, Port, Stage, axes_for
+from burnish.compiler.ir.index import is_late
 from burnish.compiler.ir.scalars import FLOAT32, HALVES, DType
 from burnish.errors import ModelError
 from burnish.options import Options
@@ -65,7 +66,9 @@ def import_model(file: ModelFile, options: Options, custom: Mapping[str, Definit
         checks.setdefault((check.margin, check.region), check)
     stages, operations = tuple(builder.stages), tuple(importer.operations)
     builder.constants.restrict_to(_tensors_read(stages, operations))
-    return Graph(builder.inputs, outputs, stages, builder.constants, tuple(checks.values()), labels, operations)
+    graph_of_stages = Graph(builder.inputs, outputs, stages, builder.constants, tuple(checks.values()), labels)
+    late_symbols, carries = tuple(builder.late_symbols), tuple(builder.carries)
+    return replace(graph_of_stages, operations=operations, late_symbols=late_symbols, carries=carries)
 
 
 def _define_inputs(builder: GraphBuilder, graph: GraphProto, options: Options, scope: "_Scope") -> None:
@@ -181,6 +184,8 @@ class _Importer:
             attributes = read_attributes(schema, node, self.file, where)
         context = self.make_context(node, attributes, scope)
         results = self.define(node, schema, context, arguments, scope)
+        for result in filter(None, results):
+            _require_room(context, result)
         if scope.caller is None and self.builder.region is None:
             self.record_operation(kind, context, arguments, results)
         return results
@@ -275,11 +280,20 @@ class _Importer:
     def import_subgraph(self, origin: Origin, scope: _Scope, attribute: str, inputs: Sequence[Tensor]) -> list[Tensor]:
         graph: GraphProto = origin.attributes[attribute]
         inner = replace(scope, names={t.name: t for t in graph.initializer}, outer=scope, depth=scope.depth + 1)
-        formals = [value.name for value in graph.input if value.name not in inner.names]
+        formals = [value.name for value in graph.input]
+        if len(formals) != len(inputs):  # old exporters list the initializers as inputs too
+            formals = [name for name in formals if name not in inner.names]
         if len(formals) != len(inputs):
             raise ModelError(f"its {attribute} takes {len(formals)} inputs, not {len(inputs)}", where=str(origin))
         inner.names.update(zip(formals, inputs, strict=True))
         return self.import_nodes(graph.node, [value.name for value in graph.output], inner)
+
+
+def _require_room(node: Context, result: Tensor) -> None:
+    """Refuse an absurd late size at once. Fusion may give the tensor no memory, and the run would then take hours."""
+    if is_late(result.size):
+        cause = f"its result of shape {list(result.shape)} is larger than the machine's memory"
+        node.require(MEMORY_BYTES - result.size * result.dtype.itemsize, cause)
 
 
 def _as_list(result: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:

@@ -78,13 +78,13 @@ def _some_of(names: Sequence[str]) -> str:
     return shown if len(names) <= NAMES_SHOWN else f"{shown} and {len(names) - NAMES_SHOWN} more"
 
 
-def _sources(node: NodeProto) -> list[str]:
+def names_read(node: NodeProto) -> list[str]:
     """List the names that a node reads: its inputs, and what its subgraphs capture from the enclosing graph."""
     names = list(filter(None, node.input[:]))
     for graph in subgraphs(node):
         own = {value.name for value in (*graph.input, *graph.initializer)}
         own.update(name for inner in graph.node for name in inner.output)
-        used = [*(name for inner in graph.node for name in _sources(inner)), *(value.name for value in graph.output)]
+        used = [*(name for inner in graph.node for name in names_read(inner)), *(value.name for value in graph.output)]
         names += [name for name in used if name not in own]
     return names
 
@@ -109,7 +109,7 @@ def sort_nodes(nodes: Sequence[NodeProto], outputs: Iterable[str], given: Contai
                 raise ModelError(f"nothing defines the tensor {name!r}", where=where)
         elif producers[name] not in waiting:
             number = producers[name]
-            names = _sources(nodes[number])
+            names = names_read(nodes[number])
             sources = {producers[source] for source in names if source in producers}
             waiting[number] = len(sources)
             for source in sources:

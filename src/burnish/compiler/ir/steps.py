@@ -10,9 +10,12 @@ from burnish.compiler.ir.index import Index
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """Where a tensor lies at run time. `at` numbers an input, output or arena slot, or is a constant's byte offset."""
+    """Where a tensor lies at run time. `at` numbers an input, output, slot or buffer, or is a constant's byte offset.
 
-    space: Literal["INPUT", "OUTPUT", "SLOT", "CONSTANT"]
+    The slots are laid out in one arena before the run. A buffer holds tensors of late sizes, and grows during the run.
+    """
+
+    space: Literal["INPUT", "OUTPUT", "SLOT", "BUFFER", "CONSTANT"]
     at: int
 
 

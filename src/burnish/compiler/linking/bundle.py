@@ -28,9 +28,10 @@ from burnish.compiler.linking.link_inputs import (
     write_module_objects,
 )
 from burnish.compiler.linking.modules import Module
+from burnish.compiler.linking.rows import StepRow
 from burnish.compiler.linking.source_bundle import bundle_header, write_source_bundle
 from burnish.compiler.linking.splicing import FILLER_BYTE, Skeleton, as_skeleton
-from burnish.compiler.linking.tables import ProgramTables, StepRow
+from burnish.compiler.linking.tables import ProgramTables
 from burnish.compiler.linking.toolchain import C_FLAGS, Toolchain, find_toolchain
 from burnish.errors import BuildError
 from burnish.files import make_executable, self_removing_folder

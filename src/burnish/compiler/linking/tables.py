@@ -4,14 +4,28 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import accumulate, groupby
-from typing import Literal
+from itertools import accumulate
 
 from burnish.compiler.ir.expr import Tensor
-from burnish.compiler.ir.graph import External, Graph, Port, enclosing
-from burnish.compiler.ir.index import Index, Max, Min, Pair, Polynomial, Quotient, Symbol, ceil_div, maximum
-from burnish.compiler.ir.steps import Place, Step
+from burnish.compiler.ir.graph import RUN_NUMBER, External, Graph, Port
+from burnish.compiler.ir.index import (
+    Index,
+    LateSymbol,
+    Max,
+    Min,
+    Pair,
+    Polynomial,
+    Quotient,
+    Symbol,
+    ceil_div,
+    is_late,
+    maximum,
+    nominal,
+)
+from burnish.compiler.ir.node import find
+from burnish.compiler.ir.steps import Place
 from burnish.compiler.linking.modules import Module, ModuleTree
+from burnish.compiler.linking.rows import StepRow, is_early
 from burnish.runtime.header import c_string
 from burnish.runtime.manifest import Manifest
 from burnish.runtime.signature import DTYPE_CODES, TensorInfo
@@ -20,57 +34,30 @@ from burnish.target import CACHE_LINE_BYTES
 _HUGE = 2**61  # BRT_HUGE in program.h, at which sizes saturate
 
 
-@dataclass(frozen=True, slots=True)
-class StepRow:
-    """A row of the table of `brt_step`s: a call, a check, or a loop or branch over the next `length` rows."""
-
-    kind: Literal["CALL", "MODULE", "REPEAT", "IF", "CHECK"]
-    step: Step
-    value: Index = 0
-    counter: Index = 0
-    length: int = 0
-
-
-def nest_steps(graph: Graph, steps: Iterable[Step]) -> list[StepRow]:
-    """Return a row for each step. Each control region starts with a REPEAT or IF row, and then its checks."""
-    checks = defaultdict(list)
-    for check in graph.checks:
-        checks[check.region].append(StepRow("CHECK", Step(faults=(check.message,)), check.margin))
-
-    def nest(steps: Iterable[Step], depth: int) -> list[StepRow]:
-        rows = []
-        for opened, group in groupby(steps, key=lambda step: enclosing(step.region)[depth : depth + 1]):
-            if not opened:
-                rows += [StepRow("MODULE" if step.external else "CALL", step, step.tasks) for step in group]
-                continue
-            (region,) = opened
-            body = checks[region] + nest(group, depth + 1)
-            if region.condition is not None:
-                rows.append(StepRow("IF", Step(arguments=(region.condition.flat,)), length=len(body)))
-            else:
-                rows.append(StepRow("REPEAT", Step(), region.count, counter=region.counter or 0, length=len(body)))
-            rows += body
-        return rows
-
-    return nest(steps, 0)
-
-
 class _DerivedValues:
-    """Numbers every size that the runtime needs, and writes the C that computes it from the free dimensions.
+    """Numbers every size that the runtime needs, and writes the C that computes it from the symbols.
 
-    n*4 + 1    becomes    values[1] = brt_add(brt_mul(4, values[0]), 1);
+        n*4 + 1    becomes    values[1] = brt_add(brt_mul(4, values[0]), 1);
+
+    A value with late symbols is computed again each time that one of them is bound, and any other before the run.
     """
 
     def __init__(self, symbols: Sequence[Symbol]) -> None:
         self.numbers: dict[Index, int] = {symbol: number for number, symbol in enumerate(symbols)}
-        self.lines: list[str] = []
+        self._lines: dict[int, list[str]] = defaultdict(list)  # by the number of a late symbol, or -1
 
     def number(self, value: Index) -> int:
         if value not in self.numbers:
             text = self._compute(value)
             self.numbers[value] = len(self.numbers)
-            self.lines.append(f"    values[{self.numbers[value]}] = {text};")
+            for bound in [self.numbers[symbol] for symbol in find(LateSymbol, value)] or [-1]:
+                self._lines[bound].append(f"        values[{self.numbers[value]}] = {text};")
         return self.numbers[value]
+
+    def function(self) -> str:
+        cases = ("\n".join([f"    case {bound}:", *lines, "        break;"]) for bound, lines in self._lines.items())
+        head = "static void brt_derive(int64_t *values, brt_value bound) {\n    switch (bound) {"
+        return "\n".join([head, *cases, "    }", "}"])
 
     def _operand(self, value: Index) -> str:
         return self._compute(value) if isinstance(value, int) else f"values[{self.number(value)}]"
@@ -124,14 +111,25 @@ def program_tables(
     manifest: Manifest,
     tree: ModuleTree,
 ) -> ProgramTables:
-    values, steps = _DerivedValues(graph.symbols + graph.counters), [row.step for row in rows]
+    values, steps = _DerivedValues(graph.all_symbols), [row.step for row in rows]
 
     def port_row(port: Port, info: TensorInfo) -> str:
         tensor = port.tensor
         shape = _literal("const int64_t", (extent if isinstance(extent, int) else -1 for extent in tensor.shape))
         head = _braces(c_string(port.name), DTYPE_CODES[tensor.dtype.name], tensor.rank, shape)
         extents = _literal("const brt_value", map(values.number, tensor.shape))
-        return _braces(head, extents, values.number(tensor.size * tensor.dtype.itemsize), c_string(info.describe()))
+        return _braces(head, extents, bytes_of(tensor), c_string(info.describe()), late_axes(tensor))
+
+    def bytes_of(tensor: Tensor) -> int:
+        return values.number(tensor.size * tensor.dtype.itemsize)
+
+    def late_axes(tensor: Tensor) -> str:
+        return f"{sum(is_late(extent) << axis for axis, extent in enumerate(tensor.shape))}u"
+
+    def place_row(tensor: Tensor) -> str:
+        place = places_of[tensor]
+        grows = place.space == "BUFFER" or (place.space == "OUTPUT" and is_late(tensor.size))
+        return _braces(f"BRT_{place.space}", bytes_of(tensor) if grows else -1, place.at)
 
     regions = [(module, external) for external, module in region_modules.items()]
     region_numbers = {external: number for number, external in enumerate(region_modules)}
@@ -139,17 +137,18 @@ def program_tables(
     def step_row(row: StepRow, first_place: int, first_fault: int, first_dimension: int) -> str:
         step = row.step
         region = f"brt_regions + {region_numbers[step.external]}" if step.external else "NULL"
-        numbers = values.number(row.value), values.number(row.counter), first_place, first_fault, row.length
-        return _braces(
-            f"BRT_{row.kind}", *numbers, first_dimension, len(step.dimensions), step.symbol or "NULL", region
-        )
+        late_scratch = values.number(step.scratch_bytes) if is_late(step.scratch_bytes) else -1
+        numbers = values.number(row.value), values.number(row.symbol), late_scratch, row.length, first_fault
+        spans = first_place, len(step.arguments), first_dimension, len(step.dimensions)
+        return _braces(f"BRT_{row.kind}", *numbers, *spans, step.symbol or "NULL", region)
 
     # All the steps' places are in one array, and each step has the index of its first. Likewise faults and dimensions.
     first_places = accumulate((len(step.arguments) for step in steps), initial=0)
     first_faults = accumulate((len(step.faults) for step in steps), initial=0)
     first_dimensions = accumulate((len(step.dimensions) for step in steps), initial=0)
-    checks = [check for check in graph.checks if check.region is None]
-    places = [places_of[tensor] for step in steps for tensor in step.arguments]
+    checks = list(filter(is_early, graph.checks))
+    arguments = [tensor for step in steps for tensor in step.arguments]
+    buffer_count = 1 + max((place.at for place in places_of.values() if place.space == "BUFFER"), default=-1)
     modules = list(_module_rows(tree)) if regions else []
     arrays = {
         ("const brt_dimension", "dimensions"): (_braces(c_string(s.name), s.low, s.high) for s in graph.symbols),
@@ -157,7 +156,7 @@ def program_tables(
         ("const brt_port", "outputs"): map(port_row, graph.outputs, manifest.outputs),
         ("const brt_check", "checks"): (_braces(values.number(c.margin), c_string(c.message)) for c in checks),
         ("const brt_value", "slot_bytes"): map(values.number, slot_bytes),
-        ("const brt_place", "places"): (_braces(f"BRT_{place.space}", place.at) for place in places),
+        ("const brt_place", "places"): map(place_row, arguments),
         ("brt_module", "modules"): modules,
         ("const brt_region", "regions"): (_region_row(*pair, tree, values) for pair in regions),
         ("const brt_step", "steps"): map(step_row, rows, first_places, first_faults, first_dimensions),
@@ -165,7 +164,13 @@ def program_tables(
         ("const char *", "faults"): (c_string(fault) for step in steps for fault in step.faults),
     }
     tables = [_array(kind, f"brt_{name}", rows) for (kind, name), rows in arrays.items()]
-    scratch_bytes = reduce(maximum, dict.fromkeys([0, *(step.scratch_bytes for step in steps)]))
+    scratch_sizes = dict.fromkeys([0, *(step.scratch_bytes for step in steps)])
+    scratch_bytes = reduce(maximum, (size for size in scratch_sizes if not is_late(size)))
+    needs_session = (
+        buffer_count > 0
+        or is_late(*scratch_sizes, *(extent for port in graph.outputs for extent in port.tensor.shape))
+        or any(RUN_NUMBER in step.dimensions for step in steps)
+    )
     scratch_value = values.number(scratch_bytes)
     # After the numbered values comes room in which to gather one kernel's dimensions.
     value_count = len(values.numbers) + max((len(step.dimensions) for step in steps), default=0)
@@ -182,7 +187,9 @@ def program_tables(
         "output_count": len(graph.outputs),
         "check_count": len(checks),
         "slot_count": len(slot_bytes),
-        "place_count": len(places),
+        "buffer_count": buffer_count,
+        "needs_session": int(needs_session),
+        "place_count": len(arguments),
         "step_count": len(steps),
         "module_count": len(modules),
         "region_count": len(regions),
@@ -190,15 +197,16 @@ def program_tables(
     parts = [
         "\n".join(dict.fromkeys(_declarations(tree, [module for module, _ in regions]))),
         *tables,
-        "\n".join(["static void brt_derive(int64_t *values) {", *values.lines, "}"]),
+        values.function(),
         "/* Not const: code reaches the constants through this pointer, however far away they lie. */",
         "\n".join(["static brt_program brt_model = {", *(f"    .{k} = {v}," for k, v in fields.items()), "};"]),
     ]
     # This mirrors `memory_bytes` in bundle.h: a cache line for alignment, the run's tables, and the arena.
-    table_bytes = 8 * (len(slot_bytes) + len(places) + len(graph.outputs))
+    table_bytes = 8 * (len(slot_bytes) + len(arguments) + len(graph.outputs))
     sizes = (CACHE_LINE_BYTES, table_bytes, scratch_bytes, *slot_bytes)
     total = sum(ceil_div(size, CACHE_LINE_BYTES) * CACHE_LINE_BYTES for size in sizes)
-    return ProgramTables("\n\n".join(filter(None, parts)), value_count, total if isinstance(total, int) else None)
+    is_fixed = isinstance(total, int) and not needs_session
+    return ProgramTables("\n\n".join(filter(None, parts)), value_count, nominal(total) if is_fixed else None)
 
 
 def _entry_point(module: Module) -> str:

@@ -29,9 +29,15 @@ static int64_t memory_bytes(const brt_program *program, const int64_t *values) {
     return brt_add(CACHE_LINE + table_bytes(program), plan_arena(program, values, 1, NULL));
 }
 
+static int32_t refuse_without_session(burnish_error *error) {
+    return fail(error, BURNISH_NO_RESOURCES, "this model has sizes that are known only during the run, or random "
+                "operators, so it needs a session: build with -DBURNISH_SESSIONS");
+}
+
 static int32_t brt_memory_size(const brt_program *program, const burnish_tensor *inputs, int32_t input_count,
                                int64_t *bytes, burnish_error *error) {
     int64_t values[BRT_VALUE_COUNT];
+    if (program->needs_session) return refuse_without_session(error);
     if (!bytes) return fail(error, BURNISH_BAD_ARGUMENT, "`bytes` is NULL");
     int32_t status = derive_values(program, inputs, input_count, values, error);
     if (!status) *bytes = memory_bytes(program, values);
@@ -50,9 +56,10 @@ static int32_t brt_run_in(const brt_program *program, const void *weights, void 
                           const burnish_tensor *inputs, int32_t input_count, const burnish_tensor *outputs,
                           int32_t output_count, burnish_error *error) {
     const uint16_t one = 1;
+    if (program->needs_session) return refuse_without_session(error);
     if (!*(const char *)&one) return fail(error, BURNISH_WRONG_CPU, "the weights are for little-endian machines");
     if (!weights || (uintptr_t)weights % 8) return fail(error, BURNISH_BAD_ARGUMENT, "the weights are NULL or misaligned");
-    int64_t values[BRT_VALUE_COUNT];
+    int64_t values[BRT_VALUE_COUNT] = {0};
     int32_t status = check_output_count(program, outputs, output_count, error);
     if (!status) status = check_inputs(program, inputs, input_count, values, error);
     for (int32_t i = 0; !status && i < output_count; i++) status = check_output(&program->outputs[i], &outputs[i], values, error);
@@ -64,9 +71,9 @@ static int32_t brt_run_in(const brt_program *program, const void *weights, void 
     char *start = (char *)memory + (CACHE_LINE - (uintptr_t)memory % CACHE_LINE);
     int64_t *slot_offsets = (void *)start;
     void **pointers = (void *)(slot_offsets + program->slot_count);
-    run_state run = {program, values, slot_offsets, pointers + output_count, pointers, start + table_bytes(program), call_here};
+    run_state run = {program, values, slot_offsets, pointers + output_count, pointers, start + table_bytes(program),
+                     inputs, (const char *)weights, {call_here, NULL, NULL, NULL}};
     for (int32_t i = 0; i < output_count; i++) run.outputs[i] = outputs[i].data;
     plan_arena(program, values, 1, slot_offsets);
-    place_arguments(&run, inputs, weights);
     return run_steps(&run, program->steps, program->step_count, error);
 }

@@ -14,9 +14,12 @@
 typedef int32_t burnish_kernel(void *const *arguments, const int64_t *dims, int64_t begin, int64_t end, void *scratch,
                                int64_t *detail);
 
-/* A run keeps every size that it needs in one array, `values`, which starts with the free dimensions and the loop
- * counters. A brt_value is an index into that array. */
+/* A run keeps every size that it needs in one array, `values`, which starts with the free dimensions. A brt_value is an
+ * index into that array. A *late* value is known only during the run: it follows from data, or from a loop's counter. */
 typedef int32_t brt_value;
+
+/* The values that follow the free dimensions. A session sets them. */
+enum { BRT_RUN_NUMBER, BRT_SESSION_SEED, BRT_MEMORY_BYTES };
 
 typedef struct {
     const char *name;
@@ -29,6 +32,7 @@ typedef struct {
     const brt_value *extents;
     brt_value bytes;
     const char *description;
+    uint32_t late_axes; /* one bit for each axis whose extent is late */
 } brt_port;
 
 typedef struct {
@@ -36,10 +40,12 @@ typedef struct {
     const char *message;
 } brt_check;
 
-/* Where one argument of a step lies. A slot is a part of the arena that holds intermediate tensors. */
+/* Where one argument of a step lies. Intermediate tensors take turns in slots, which are parts of the arena, or if
+ * their sizes are late, in buffers, which grow as the run needs them to. */
 typedef struct {
-    enum { BRT_INPUT, BRT_OUTPUT, BRT_SLOT, BRT_CONSTANT } space;
-    int64_t at; /* the number of the input, output or slot; or a constant's offset in bytes */
+    enum { BRT_INPUT, BRT_OUTPUT, BRT_SLOT, BRT_BUFFER, BRT_CONSTANT } space;
+    brt_value late_bytes; /* how much room to make in a buffer or an output; else -1 */
+    int64_t at;           /* the number of the input, output, slot or buffer; or a constant's offset in bytes */
 } brt_place;
 
 typedef struct {
@@ -68,12 +74,18 @@ typedef struct {
     enum {
         BRT_CALL,   /* run `value` tasks of `kernel`, whose arguments start at `first_place` */
         BRT_MODULE, /* run `region`, whose arguments start at `first_place` */
-        BRT_REPEAT, /* run the next `length` steps `value` times, counting in `counter` */
+        BRT_REPEAT, /* run the next `length` steps `value` times, counting in `symbol`; if it has a place, only while
+                       the bool there is true */
         BRT_IF,     /* run the next `length` steps if the bool at `first_place` is true */
-        BRT_CHECK   /* fail with the message `first_fault` if `value` is negative */
+        BRT_CHECK,  /* fail with the message `first_fault` if `value` is negative. If that is late, the dimensions are
+                       the values to show, and the next faults their names */
+        BRT_BIND,   /* give `symbol` the int64 at `first_place`, or fail if that is not between the two dimensions */
+        BRT_SWAP    /* exchange the memory of two slots, or of two buffers */
     } kind;
-    brt_value value, counter;
-    int32_t first_place, first_fault, length;
+    brt_value value, symbol;
+    brt_value late_scratch_bytes; /* for each thread; -1 if the program's `scratch_bytes` will do */
+    int32_t length, first_fault;
+    int32_t first_place, place_count;
     int32_t first_dimension, dimension_count; /* in `step_dimensions`: the values that the kernel gets as `dims` */
     burnish_kernel *kernel;
     const brt_region *region;
@@ -83,11 +95,13 @@ typedef struct {
     const char *const *features; /* the CPU features that the kernels need; ends with NULL */
     int32_t threads;
     const char *constants;
-    void (*derive)(int64_t *values); /* computes all the other values from the free dimensions */
-    brt_value scratch_bytes;         /* for each thread */
-    brt_value kernel_dimensions;     /* room at the end of `values`, where a call gathers its kernel's `dims` */
+    /* Computes the values that depend on the late symbol `bound`; or for -1, those that are not late. */
+    void (*derive)(int64_t *values, brt_value bound);
+    brt_value scratch_bytes;     /* for each thread */
+    brt_value kernel_dimensions; /* room at the end of `values`, where a call gathers its kernel's `dims` */
     int32_t value_count, dimension_count, input_count, output_count, check_count, slot_count, place_count, step_count;
-    int32_t module_count, region_count;
+    int32_t buffer_count, module_count, region_count;
+    int32_t needs_session; /* it allocates during the run, or draws random numbers */
     const brt_dimension *dimensions;
     const brt_port *inputs, *outputs;
     const brt_check *checks;
@@ -125,7 +139,8 @@ BRT_API int32_t brt_inputs_fit(const brt_program *program, const burnish_tensor 
 BRT_API int32_t brt_open(const brt_program *program, int32_t threads, burnish_session **session, burnish_error *error);
 BRT_API int32_t brt_threads(const burnish_session *session);
 BRT_API int32_t brt_run(burnish_session *session, const burnish_tensor *inputs, int32_t input_count,
-                        burnish_tensor *outputs, int32_t output_count, burnish_error *error);
+                        burnish_tensor *outputs, int32_t output_count, int32_t (*should_stop)(void *), void *context,
+                        burnish_error *error);
 /* Makes later runs add each step's time to `step_ns`. NULL stops that. */
 BRT_API void brt_profile(burnish_session *session, int64_t *step_ns);
 BRT_API void brt_close(burnish_session *session);

@@ -15,4 +15,5 @@
 #include "steps.c"
 
 #include "modules.c"
+#include "pages.c"
 #include "session.c"

@@ -1,17 +1,8 @@
 /* A session: an arena and a pool of threads, with which to run a program's steps. */
 #include <inttypes.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
-enum { MOST_THREADS = 1024, PAGE = 4096, HUGE_PAGE = 2 << 20 };
-
-/* Memory from mmap. Unlike malloc's, it returns to the operating system when it is freed, and can use huge pages. */
-typedef struct {
-    char *data; /* aligned, within the mapping */
-    int64_t bytes;
-    void *mapping;
-    size_t mapped_bytes;
-} pages;
+enum { MOST_THREADS = 1024, POLL_NS = 50000000 };
 
 /* The memory that a session supplies for an output, if the caller does not. */
 typedef struct {
@@ -20,41 +11,27 @@ typedef struct {
     pages owned, spare; /* swapped when the last result comes back as an input, so that it is not overwritten */
 } output_state;
 
+/* How a caller can cancel its run. */
+typedef struct {
+    int32_t (*should_stop)(void *context);
+    void *context;
+    int64_t due_ns; /* when to ask next; 0 before the first look at the clock */
+} watch;
+
 struct burnish_session {
     run_state run; /* first, so that `call_step` can cast it to the session */
     int threads;
     _Atomic pid_t process; /* the process that owns the lock and the pool; negated while it sets them up */
     pthread_mutex_t lock;
     pool *pool;
-    pages arena, workspace; /* the workspace is lent to external regions */
+    pages arena, workspace; /* the workspace is lent to external regions, and to kernels whose scratch size is late */
+    pages *buffers;
     output_state *outputs;
     region_state *regions;
     int64_t *step_ns; /* each step's time, while profiling; else NULL */
+    int64_t runs, seed, memory_bytes;
+    watch watch; /* of the run in progress */
 };
-
-/* `mapping` is cleared first and set last, since another thread may fork at any moment. */
-static void release(pages *pages) {
-    void *mapping = __atomic_exchange_n(&pages->mapping, NULL, __ATOMIC_SEQ_CST);
-    if (mapping) munmap(mapping, pages->mapped_bytes);
-    memset(pages, 0, sizeof *pages);
-}
-
-/* Makes `pages` at least `bytes` long. It never shrinks, and if it grows its contents are lost. */
-static int32_t reserve(pages *pages, int64_t bytes, burnish_error *error) {
-    if (pages->mapping && bytes <= pages->bytes) return BURNISH_OK;
-    release(pages);
-    size_t alignment = bytes >= HUGE_PAGE / 2 ? HUGE_PAGE : PAGE;
-    size_t usable = ((size_t)bytes + alignment - 1) / alignment * alignment;
-    void *mapping = mmap(NULL, usable + alignment, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (mapping == MAP_FAILED)
-        return fail(error, BURNISH_NO_RESOURCES, "cannot allocate %" PRId64 " bytes of memory for these shapes", bytes);
-    pages->mapped_bytes = usable + alignment;
-    pages->data = (char *)mapping + -(uintptr_t)mapping % alignment;
-    pages->bytes = (int64_t)usable;
-    __atomic_store_n(&pages->mapping, mapping, __ATOMIC_SEQ_CST);
-    if (alignment == HUGE_PAGE) madvise(pages->data, usable, MADV_HUGEPAGE);
-    return BURNISH_OK;
-}
 
 /* Makes the session usable in this process. Threads do not survive fork(), and one of them may have held the lock,
  * so a child needs a new lock and a new pool. */
@@ -68,6 +45,7 @@ static void adopt(burnish_session *session) {
         pthread_mutex_init(&session->lock, NULL);
         free(session->pool);
         session->pool = NULL;
+        session->seed = (now_ns() ^ (int64_t)self << 38 ^ (int64_t)(uintptr_t)session) & (((int64_t)1 << 60) - 1);
         atomic_store(&session->process, self);
     }
 }
@@ -97,19 +75,83 @@ static int32_t place_outputs(burnish_session *session, const burnish_tensor *inp
     for (int i = 0; !status && i < program->output_count; i++) {
         output_state *state = &session->outputs[i];
         session->run.outputs[i] = outputs[i].data;
-        if (!is_owned(state, &outputs[i])) {
+        if (!is_owned(state, &outputs[i]) && !program->outputs[i].late_axes) {
             status = check_output(&program->outputs[i], &outputs[i], session->run.values, error);
             continue;
         }
-        if (holds_input(&state->owned, inputs, program->input_count)) {
-            pages other = state->spare;
-            state->spare = state->owned;
-            state->owned = other;
-        }
-        status = reserve(&state->owned, session->run.values[program->outputs[i].bytes], error);
+        if (holds_input(&state->owned, inputs, program->input_count)) swap_pages(&state->owned, &state->spare);
+        int64_t bytes = program->outputs[i].late_axes ? 0 : session->run.values[program->outputs[i].bytes];
+        status = reserve(&state->owned, bytes, error);
         session->run.outputs[i] = state->owned.data;
     }
     return status;
+}
+
+/* Describes the outputs that the session owns. One of the caller's with a late shape is only now checked and filled. */
+static int32_t hand_over_outputs(burnish_session *session, burnish_tensor *outputs, burnish_error *error) {
+    const brt_program *program = session->run.program;
+    const int64_t *values = session->run.values;
+    for (int i = 0; i < program->output_count; i++) {
+        const brt_port *port = &program->outputs[i];
+        output_state *state = &session->outputs[i];
+        if (is_owned(state, &outputs[i])) {
+            state->given = state->owned.data;
+            for (int axis = 0; axis < port->info.rank; axis++) state->shape[axis] = values[port->extents[axis]];
+            outputs[i] = (burnish_tensor){state->given, port->info.dtype, port->info.rank, state->shape};
+        } else if (port->late_axes) {
+            int32_t status = check_output(port, &outputs[i], values, error);
+            if (status) return status;
+            memmove(outputs[i].data, state->owned.data, (size_t)values[port->bytes]);
+        }
+    }
+    return BURNISH_OK;
+}
+
+static int32_t make_room(run_state *run, const brt_place *place, void **data, burnish_error *error) {
+    burnish_session *session = (burnish_session *)run;
+    pages *block = place->space == BRT_BUFFER ? &session->buffers[place->at] : &session->outputs[place->at].owned;
+    int64_t bytes = brt_max(run->values[place->late_bytes], 0);
+    if (bytes > session->memory_bytes)
+        return fail(error, BURNISH_NO_RESOURCES, "a tensor needs %" PRId64 " bytes, more than the machine has", bytes);
+    int32_t status = grow(block, bytes, error);
+    *data = block->data;
+    return status;
+}
+
+static void swap_buffers(run_state *run, int64_t first, int64_t second) {
+    pages *buffers = ((burnish_session *)run)->buffers;
+    swap_pages(&buffers[first], &buffers[second]);
+}
+
+/* Asks the caller whether to stop, if it is time to. The coarse clock costs a step next to nothing. */
+static int32_t ask_if_due(watch *watch, burnish_error *error) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
+    int64_t now = time.tv_sec * (int64_t)1000000000 + time.tv_nsec;
+    if (now < watch->due_ns) return BURNISH_OK;
+    bool has_waited = watch->due_ns != 0;
+    watch->due_ns = now + POLL_NS;
+    return has_waited && watch->should_stop(watch->context) ? fail(error, BURNISH_CANCELLED, "the run was cancelled") : BURNISH_OK;
+}
+
+static int32_t poll_caller(run_state *run, burnish_error *error) {
+    return ask_if_due(&((burnish_session *)run)->watch, error);
+}
+
+/* Waits for the session's lock. The run that holds it may never end, so this too can be cancelled. */
+static int32_t take_turn(burnish_session *session, watch *watch, burnish_error *error) {
+    if (!watch->should_stop) {
+        pthread_mutex_lock(&session->lock);
+        return BURNISH_OK;
+    }
+    for (;;) {
+        struct timespec until;
+        clock_gettime(CLOCK_REALTIME, &until);
+        until.tv_sec += (until.tv_nsec + POLL_NS) / 1000000000;
+        until.tv_nsec = (until.tv_nsec + POLL_NS) % 1000000000;
+        if (!pthread_mutex_timedlock(&session->lock, &until)) return BURNISH_OK;
+        if (ask_if_due(watch, error)) return BURNISH_CANCELLED;
+    }
 }
 
 static void *lend_workspace(burnish_call *call, int64_t bytes) {
@@ -125,6 +167,11 @@ static int32_t call_step(run_state *run, const brt_step *step, burnish_error *er
     if (step->kind == BRT_CALL) {
         pool_job job = {step->kernel, run->arguments + step->first_place, gather_dimensions(run, step),
                         run->values[step->value], run->arena, run->values[program->scratch_bytes]};
+        if (step->late_scratch_bytes >= 0) {
+            job.scratch_bytes = brt_max(run->values[step->late_scratch_bytes], 0);
+            if ((status = reserve(&session->workspace, brt_mul(session->threads, job.scratch_bytes), error))) return status;
+            job.scratch = session->workspace.data;
+        }
         pool_fault fault = pool_run(session->pool, job);
         status = kernel_status(program, step, fault.number, fault.detail, error);
     } else {
@@ -140,37 +187,35 @@ static int32_t run_locked(burnish_session *session, const burnish_tensor *inputs
                           burnish_tensor *outputs, burnish_error *error) {
     const brt_program *program = session->run.program;
     run_state *run = &session->run;
+    int64_t *given = run->values + program->dimension_count;
+    given[BRT_RUN_NUMBER] = session->runs++;
+    given[BRT_SESSION_SEED] = session->seed;
     int32_t status = check_inputs(program, inputs, input_count, run->values, error);
+    given[BRT_MEMORY_BYTES] = session->memory_bytes;
     if (!status) status = start_threads(session, error);
     if (!status) status = place_outputs(session, inputs, outputs, error);
     if (!status) status = reserve(&session->arena, plan_arena(program, run->values, session->threads, run->slot_offsets), error);
     if (status) return status;
     run->arena = session->arena.data;
-    place_arguments(run, inputs, program->constants);
+    run->inputs = inputs;
+    run->hooks.poll = session->watch.should_stop ? poll_caller : NULL;
 
     uint64_t callers_mode = swap_float_mode(DEFAULT_FLOAT_MODE);
     atomic_store(&session->pool->running, true);
     status = run_steps(run, program->steps, program->step_count, error);
     atomic_store(&session->pool->running, false);
     swap_float_mode(callers_mode);
-
-    for (int i = 0; !status && i < program->output_count; i++) {
-        const brt_port *port = &program->outputs[i];
-        output_state *state = &session->outputs[i];
-        if (!is_owned(state, &outputs[i])) continue;
-        state->given = state->owned.data;
-        write_shape(port, session->run.values, state->shape);
-        outputs[i] = (burnish_tensor){state->given, port->info.dtype, port->info.rank, state->shape};
-    }
-    return status;
+    return status ? status : hand_over_outputs(session, outputs, error);
 }
 
 int32_t brt_run(burnish_session *session, const burnish_tensor *inputs, int32_t input_count, burnish_tensor *outputs,
-                int32_t output_count, burnish_error *error) {
+                int32_t output_count, int32_t (*should_stop)(void *), void *context, burnish_error *error) {
     if (!session) return fail(error, BURNISH_BAD_ARGUMENT, "the session is NULL");
     if (check_output_count(session->run.program, outputs, output_count, error)) return BURNISH_BAD_ARGUMENT;
     adopt(session);
-    pthread_mutex_lock(&session->lock);
+    watch watch = {should_stop, context, 0};
+    if (take_turn(session, &watch, error)) return BURNISH_CANCELLED;
+    session->watch = watch;
     int32_t status = run_locked(session, inputs, input_count, outputs, error);
     pthread_mutex_unlock(&session->lock);
     return status;
@@ -187,8 +232,9 @@ static bool allocate_tables(burnish_session *session) {
     session->outputs = zeroed(program->output_count, sizeof(output_state));
     session->run.outputs = zeroed(program->output_count, sizeof(void *));
     session->regions = zeroed(program->region_count, sizeof(region_state));
+    session->buffers = zeroed(program->buffer_count, sizeof(pages));
     bool complete = session->run.values && session->run.slot_offsets && session->run.arguments && session->run.outputs &&
-                    session->outputs && session->regions;
+                    session->outputs && session->regions && session->buffers;
     for (int i = 0; complete && i < program->region_count; i++) {
         session->regions[i] = (region_state){{.threads = session->threads, .workspace = lend_workspace},
                                              session,
@@ -212,7 +258,8 @@ int32_t brt_open(const brt_program *program, int32_t threads, burnish_session **
     burnish_session *session = calloc(1, sizeof *session);
     if (!session) return fail(error, BURNISH_NO_RESOURCES, "out of memory");
     atomic_fetch_add(&open_sessions, 1);
-    session->run = (run_state){.program = program, .call = call_step};
+    session->run = (run_state){.program = program, .constants = program->constants, .hooks = {call_step, make_room, swap_buffers}};
+    session->memory_bytes = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
     session->threads = threads ? threads : program->threads ? program->threads : usable_cores();
     adopt(session);
     status = allocate_tables(session) ? start_threads(session, error) : fail(error, BURNISH_NO_RESOURCES, "out of memory");
@@ -254,6 +301,8 @@ void brt_close(burnish_session *session) {
         release(&session->outputs[i].spare);
         free(session->outputs[i].shape);
     }
+    for (int i = 0; session->buffers && i < session->run.program->buffer_count; i++) release(&session->buffers[i]);
+    free(session->buffers);
     free(session->regions);
     free(session->outputs);
     free(session->run.outputs);

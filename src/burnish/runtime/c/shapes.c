@@ -100,16 +100,11 @@ static int32_t derive_values(const brt_program *program, const burnish_tensor *i
                              burnish_error *error) {
     int32_t status = bind_inputs(program, inputs, count, values, error);
     if (status) return status;
-    program->derive(values);
+    values[program->dimension_count + BRT_MEMORY_BYTES] = BRT_HUGE; /* until a session knows better */
+    program->derive(values, -1);
     for (const brt_check *check = program->checks; check < program->checks + program->check_count; check++)
         if (values[check->margin] < 0) return unsuitable(program, values, check->message, error);
     return BURNISH_OK;
-}
-
-/* Writes an output's dimensions, and returns where the next one's go. */
-static int64_t *write_shape(const brt_port *port, const int64_t *values, int64_t *dimensions) {
-    for (int axis = 0; axis < port->info.rank; axis++) *dimensions++ = values[port->extents[axis]];
-    return dimensions;
 }
 
 static int32_t check_data(const char *side, const brt_port *port, const void *data, const int64_t *values,
@@ -150,7 +145,8 @@ static int32_t infer_shapes(const brt_program *program, const burnish_tensor *in
                             int64_t *values, int64_t *dimensions, burnish_error *error) {
     if (!dimensions) return fail(error, BURNISH_BAD_ARGUMENT, "`dimensions` is NULL");
     int32_t status = derive_values(program, inputs, input_count, values, error);
-    for (int i = 0; !status && i < program->output_count; i++)
-        dimensions = write_shape(&program->outputs[i], values, dimensions);
+    for (const brt_port *port = program->outputs; !status && port < program->outputs + program->output_count; port++)
+        for (int axis = 0; axis < port->info.rank; axis++)
+            *dimensions++ = port->late_axes >> axis & 1 ? -1 : values[port->extents[axis]];
     return status;
 }

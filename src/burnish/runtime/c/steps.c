@@ -3,13 +3,25 @@
 
 enum { CACHE_LINE = 64 };
 
-typedef struct run_state {
+typedef struct run_state run_state;
+
+/* What the interpreter leaves to its caller. Only a program that needs a session uses more than `call`. */
+typedef struct {
+    int32_t (*call)(run_state *run, const brt_step *step, burnish_error *error); /* runs a kernel or region */
+    int32_t (*make_room)(run_state *run, const brt_place *place, void **data, burnish_error *error);
+    void (*swap_buffers)(run_state *run, int64_t first, int64_t second);
+    int32_t (*poll)(run_state *run, burnish_error *error); /* may end the run; NULL if nothing can */
+} run_hooks;
+
+struct run_state {
     const brt_program *program;
     int64_t *values, *slot_offsets;
     void **arguments, **outputs;
     char *arena;
-    int32_t (*call)(struct run_state *run, const brt_step *step, burnish_error *error); /* runs a kernel or region */
-} run_state;
+    const burnish_tensor *inputs;
+    const char *constants;
+    run_hooks hooks;
+};
 
 static int64_t whole_lines(int64_t bytes) { return (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE; }
 
@@ -24,17 +36,22 @@ static int64_t plan_arena(const brt_program *program, const int64_t *values, int
     return end;
 }
 
-static void place_arguments(run_state *run, const burnish_tensor *inputs, const char *constants) {
-    const brt_program *program = run->program;
-    for (int32_t i = 0; i < program->place_count; i++) {
-        int64_t at = program->places[i].at;
-        switch (program->places[i].space) {
-        case BRT_INPUT: run->arguments[i] = inputs[at].data; break;
-        case BRT_OUTPUT: run->arguments[i] = run->outputs[at]; break;
-        case BRT_SLOT: run->arguments[i] = run->arena + run->slot_offsets[at]; break;
-        case BRT_CONSTANT: run->arguments[i] = (void *)(constants + at); break;
+/* Finds a step's arguments just before it runs, since a loop exchanges slots, and a buffer moves when it grows. */
+static int32_t place_arguments(run_state *run, const brt_step *step, burnish_error *error) {
+    for (int32_t i = step->first_place; i < step->first_place + step->place_count; i++) {
+        const brt_place *place = &run->program->places[i];
+        if (place->late_bytes >= 0) {
+            int32_t status = run->hooks.make_room(run, place, &run->arguments[i], error);
+            if (status) return status;
+        } else if (place->space == BRT_SLOT) {
+            run->arguments[i] = run->arena + run->slot_offsets[place->at];
+        } else if (place->space == BRT_CONSTANT) {
+            run->arguments[i] = (void *)(run->constants + place->at);
+        } else {
+            run->arguments[i] = place->space == BRT_INPUT ? run->inputs[place->at].data : run->outputs[place->at];
         }
     }
+    return BURNISH_OK;
 }
 
 /* Copies a kernel's `dims` into one array. A kernel numbers its own, so that its code does not depend on the model. */
@@ -54,24 +71,67 @@ static int32_t kernel_status(const brt_program *program, const brt_step *step, i
     return BURNISH_BAD_VALUE;
 }
 
+static int32_t check_sizes(run_state *run, const brt_step *step, burnish_error *error) {
+    const char *const *texts = run->program->faults + step->first_fault;
+    if (run->values[step->value] >= 0) return BURNISH_OK;
+    if (!step->dimension_count) return unsuitable(run->program, run->values, texts[0], error);
+    const int64_t *shown = gather_dimensions(run, step);
+    fail(error, 0, "%s", texts[0]);
+    for (int32_t i = 0; i < step->dimension_count; i++)
+        append(error, "%s%s is %" PRId64, i ? " and " : ", where ", texts[i + 1], shown[i]);
+    return BURNISH_BAD_VALUE;
+}
+
+static void set_symbol(run_state *run, brt_value symbol, int64_t value) {
+    run->values[symbol] = value;
+    run->program->derive(run->values, symbol);
+}
+
+static int32_t bind_symbol(run_state *run, const brt_step *step, burnish_error *error) {
+    const int64_t value = *(const int64_t *)run->arguments[step->first_place], *bounds = gather_dimensions(run, step);
+    if (value < bounds[0] || value > bounds[1])
+        return fail(error, BURNISH_BAD_VALUE, "%s (%" PRId64 ")", run->program->faults[step->first_fault], value);
+    set_symbol(run, step->symbol, value);
+    return BURNISH_OK;
+}
+
+static void swap_places(run_state *run, const brt_place *pair) {
+    if (pair->space == BRT_BUFFER) {
+        run->hooks.swap_buffers(run, pair[0].at, pair[1].at);
+        return;
+    }
+    int64_t first = run->slot_offsets[pair[0].at];
+    run->slot_offsets[pair[0].at] = run->slot_offsets[pair[1].at];
+    run->slot_offsets[pair[1].at] = first;
+}
+
+static bool holds(const run_state *run, const brt_step *step) { return *(const char *)run->arguments[step->first_place]; }
+
+static int32_t run_steps(run_state *run, const brt_step *steps, int32_t count, burnish_error *error);
+
+static int32_t repeat(run_state *run, const brt_step *step, burnish_error *error) {
+    int32_t status = BURNISH_OK;
+    for (int64_t t = 0; !status && t < run->values[step->value] && (!step->place_count || holds(run, step)); t++) {
+        set_symbol(run, step->symbol, t);
+        status = run_steps(run, step + 1, step->length, error);
+        if (!status) status = place_arguments(run, step, error); /* the condition is a state, and has moved */
+    }
+    return status;
+}
+
 static int32_t run_steps(run_state *run, const brt_step *steps, int32_t count, burnish_error *error) {
-    const brt_program *program = run->program;
-    int64_t *values = run->values;
     int32_t status = BURNISH_OK;
     for (const brt_step *step = steps; !status && step < steps + count; step += 1 + step->length) {
+        if (run->hooks.poll && (status = run->hooks.poll(run, error))) break;
+        if (step->kind != BRT_SWAP && (status = place_arguments(run, step, error))) break;
         switch (step->kind) {
         case BRT_CALL:
-        case BRT_MODULE: status = run->call(run, step, error); break;
-        case BRT_REPEAT:
-            for (values[step->counter] = 0; !status && values[step->counter] < values[step->value]; values[step->counter]++)
-                status = run_steps(run, step + 1, step->length, error);
-            break;
-        case BRT_IF:
-            if (*(const char *)run->arguments[step->first_place]) status = run_steps(run, step + 1, step->length, error);
-            break;
-        case BRT_CHECK:
-            if (values[step->value] < 0) status = unsuitable(program, values, program->faults[step->first_fault], error);
-            break;
+        case BRT_MODULE: status = run->hooks.call(run, step, error); break;
+        case BRT_REPEAT: status = repeat(run, step, error); break;
+        case BRT_IF: status = holds(run, step) ? run_steps(run, step + 1, step->length, error) : BURNISH_OK; break;
+        case BRT_CHECK: status = check_sizes(run, step, error); break;
+        case BRT_BIND: status = bind_symbol(run, step, error); break;
+        case BRT_SWAP: swap_places(run, run->program->places + step->first_place); break;
         }
     }
     return status;

@@ -4,8 +4,9 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from burnish.compiler.frontend.context import Context
-from burnish.compiler.ir.expr import Tensor
+from burnish.compiler.ir.expr import Const, Expr, Tensor, cast, op, select, value_of
 from burnish.compiler.ir.index import Index
+from burnish.compiler.ir.scalars import INT64
 
 
 def choice(node: Context, name: str, options: Collection[Any], default: Any = None) -> Any:
@@ -63,6 +64,30 @@ def one_number(node: Context, tensor: Tensor, what: str) -> Any:
 
 
 def one_index(node: Context, tensor: Tensor, what: str) -> Index:
-    """Return the value of an integer argument that has one element, and may depend on the free dimensions."""
-    node.scalar(tensor, what)
-    return node.indices(tensor, what)[0]
+    """Return the value of an integer argument that has one element, and may come from dimensions or from data."""
+    return node.index(one_element(node, tensor, what), what)
+
+
+def is_constant(node: Context, tensor: Tensor | None) -> bool:
+    """Whether a short argument is left out, or has elements that are all known at compile time."""
+    return tensor is None or all(isinstance(element, Const) for element in node.elements(tensor, "argument"))
+
+
+def by_axis(node: Context, axes: Tensor | None, rank: int, values: Sequence[Expr], default: int) -> list[Expr]:
+    """Spread `values`, which belong to the listed `axes` or to the first ones, over all axes. `axes` may be data."""
+    if axes is None or is_constant(node, axes):
+        chosen = [value_of(axis) for axis in node.axes(node.listed(axes, "axes") or range(len(values)), rank)]
+    else:
+        chosen = [value_of(node.lookup(element, rank)) for element in node.elements(axes, "axes")]
+    if len(chosen) != len(values):
+        node.fail(f"it has {len(values)} values for {len(chosen)} axes")
+    spread = [value_of(default)] * rank
+    for axis, value in zip(chosen, values, strict=True):
+        spread = [select(op("eq", axis, each), cast(value, INT64), spread[each]) for each in range(rank)]
+    return spread
+
+
+def one_element(node: Context, tensor: Tensor, what: str) -> Expr:
+    """Return the only element of an argument, in terms of the dimensions as far as it depends on them."""
+    element = node.scalar(tensor, what)
+    return node.elements(tensor, what)[0] if tensor.size == 1 else element

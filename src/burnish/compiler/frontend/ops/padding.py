@@ -1,7 +1,7 @@
 """Operators that pad a tensor, or set a part of it to zero."""
 
 from burnish.compiler.frontend.context import Context
-from burnish.compiler.frontend.ops.arguments import choice, require_rank
+from burnish.compiler.frontend.ops.arguments import by_axis, choice, require_rank
 from burnish.compiler.frontend.ops.table import operator
 from burnish.compiler.frontend.ops.views import padded
 from burnish.compiler.ir.expr import Expr, Tensor, const, select, value_of
@@ -22,18 +22,18 @@ def _outside(mode: str, index: Index, extent: Index) -> Index:
 def pad(
     node: Context, x: Tensor, pads: Tensor | None = None, fill: Tensor | None = None, axes: Tensor | None = None
 ) -> Tensor:
-    amounts = node.attribute("pads") if pads is None else node.indices(pads, "pads")
-    chosen = node.axes(node.listed(axes, "axes") or range(x.rank), x.rank)
+    given = list(map(value_of, node.attribute("pads"))) if pads is None else node.elements(pads, "pads")
+    count = len(node.elements(axes, "axes")) if axes and axes.size != 0 else x.rank
     mode = choice(node, "mode", ("constant", "edge", "reflect", "wrap"))
-    if len(amounts) != 2 * len(chosen):
-        node.fail(f"it has {len(amounts)} pads for {len(chosen)} axes")
-    before: list[Index] = [0] * x.rank
-    after: list[Index] = [0] * x.rank
-    for number, axis in enumerate(chosen):
-        before[axis], after[axis] = amounts[number], amounts[len(chosen) + number]
+    if len(given) != 2 * count:
+        node.fail(f"it has {len(given)} pads for {count} axes")
+    before, after = (
+        [node.index(amount, "pads") for amount in by_axis(node, axes, x.rank, side, 0)]
+        for side in (given[:count], given[count:])
+    )
     shape = [sum(parts) for parts in zip(x.shape, before, after, strict=True)]
     for extent in shape:
-        node.require(extent, f"the pads {amounts} remove more than all of {list(x.shape)}")
+        node.require(extent, f"the pads {before + after} remove more than all of {list(x.shape)}")
     if mode == "constant":
         value = node.attribute("value", 0) if fill is None or fill.size == 0 else node.scalar(fill, "value")
         return padded(node, x, before, after, value)

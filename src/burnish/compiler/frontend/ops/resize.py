@@ -13,10 +13,10 @@ import numpy as np
 
 from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.ops.activations import clamp_value
-from burnish.compiler.frontend.ops.arguments import choice, fixed, require_shape
+from burnish.compiler.frontend.ops.arguments import choice, require_shape
 from burnish.compiler.frontend.ops.arithmetic import converted
 from burnish.compiler.frontend.ops.broadcast import pointwise
-from burnish.compiler.frontend.ops.sources import filled, requested_shape
+from burnish.compiler.frontend.ops.sources import filled, requested_shape, whole_size
 from burnish.compiler.frontend.ops.table import operator
 from burnish.compiler.frontend.ops.views import replaced
 from burnish.compiler.ir.expr import Const, Expr, Tensor, cast, combined, const, op, select, value_of
@@ -108,12 +108,18 @@ class _ResizedAxis:
 
 
 def _nearest(node: Context, x: Tensor, axis: _ResizedAxis) -> Tensor:
-    shrinks = isinstance(axis.scale, Const) and axis.scale.value < 1
-    rounding = choice(node, "nearest_mode", _ROUNDINGS, "ceil" if shrinks else "floor")  # the default is opset 10's
-    # In float32, as other engines have it: at a tie, the precision decides which element is taken.
-    places = node.compute(
-        [axis.new], lambda i: clamped_index(_ROUNDINGS[rounding](axis.coordinate(i[0], FLOAT32)), axis.old)
-    )
+    # Opset 10 has no such attribute. It rounds up where an axis shrinks, and down elsewhere.
+    rounding, when_shrinking = (choice(node, "nearest_mode", _ROUNDINGS, default) for default in ("floor", "ceil"))
+
+    def place(i: Shape) -> Expr:
+        # In float32, as other engines have it: at a tie, the precision decides which element is taken.
+        coordinate = axis.coordinate(i[0], FLOAT32)
+        rounded = _ROUNDINGS[rounding](coordinate)
+        if when_shrinking != rounding:
+            rounded = select(axis.scale < 1, _ROUNDINGS[when_shrinking](coordinate), rounded)
+        return clamped_index(rounded, axis.old)
+
+    places = node.compute([axis.new], place)
 
     def source(y: Index) -> Index:
         if axis.factor:
@@ -125,12 +131,10 @@ def _nearest(node: Context, x: Tensor, axis: _ResizedAxis) -> Tensor:
 
 
 def _interpolated(node: Context, x: Tensor, axis: _ResizedAxis, mode: str) -> Tensor:
-    sharpness = 1.0  # antialiasing widens the filter by as much as the axis shrinks
-    if node.attribute("antialias"):
-        if not isinstance(axis.scale, Const):
-            node.fail_for_dims("the width of its antialiasing filter depends on the dimensions")
-        sharpness = min(float(axis.scale.value), 1)
-    radius = math.ceil(_RADII[mode] / sharpness)
+    # Antialiasing widens the filter by as much as the axis shrinks.
+    sharpness = op("min", axis.scale, 1) if node.attribute("antialias") else const(1, FLOAT64)
+    widest = op("ceil", _RADII[mode] / sharpness)
+    radius = node.extent(whole_size(select(sharpness > 0, widest, 1)), "filter's radius")
     table = (axis.new, 2 * radius)
 
     def place(y: Index, tap: Index) -> Expr:
@@ -162,25 +166,23 @@ def _interpolated(node: Context, x: Tensor, axis: _ResizedAxis, mode: str) -> Te
         return x[replaced(i, axis.number, source)] * weights[y, tap[0]]
 
     shape = replaced(x.shape, axis.number, axis.new)
-    if 2 * radius > UNROLLED_TAPS:
+    if not isinstance(radius, int) or 2 * radius > UNROLLED_TAPS:
         return node.reduce("add", shape, table[1:], term)
     return node.compute(shape, lambda i: combined("add", (term(i, (tap,)) for tap in range(2 * radius))))
 
 
-def _by_scales(node: Context, old: Shape, scales: Sequence[float]) -> list[tuple[Index, Expr]]:
+def _by_scales(node: Context, old: Shape, scales: Sequence[Expr]) -> list[tuple[Index, Expr]]:
     """Return the new extent and the scale of each axis, for a node that gives scales."""
-    if len(scales) != len(old) or not all(0 < scale < math.inf for scale in scales):
+    if len(scales) != len(old) or any(isinstance(s, Const) and not 0 < s.value < math.inf for s in scales):
         node.fail(f"its scales must be {len(old)} positive numbers, not {scales}")
 
-    def size(extent: Index, scale: float) -> Index:
-        ratio = Fraction(scale)
-        if ratio.denominator <= MAX_DENOMINATOR:
+    def size(extent: Index, scale: Expr) -> Index:
+        if isinstance(scale, Const) and (ratio := Fraction(scale.value.item())).denominator <= MAX_DENOMINATOR:
             return extent * ratio.numerator // ratio.denominator
-        if not isinstance(extent, int):
-            node.fail_for_dims(f"the size that the scale {scale:g} gives depends on how the product rounds")
-        return int(np.float32(extent) * np.float32(scale))
+        product = as_float(extent, FLOAT32) * cast(scale, FLOAT32)  # the size depends on how this rounds
+        return node.extent(whole_size(select(scale > 0, product, -1)), "new size, which needs a positive scale,")
 
-    return [(size(extent, scale), const(scale, FLOAT64)) for extent, scale in zip(old, scales, strict=True)]
+    return [(size(extent, scale), cast(scale, FLOAT64)) for extent, scale in zip(old, scales, strict=True)]
 
 
 def _by_sizes(node: Context, old: Shape, sizes: Sequence[Index]) -> list[tuple[Index, Expr]]:
@@ -189,10 +191,7 @@ def _by_sizes(node: Context, old: Shape, sizes: Sequence[Index]) -> list[tuple[I
         node.fail(f"it has {len(sizes)} sizes for {len(old)} axes")
     policy = choice(node, "keep_aspect_ratio_policy", ("stretch", "not_larger", "not_smaller"), "stretch")
     if policy != "stretch" and all(extent != 0 for extent in old):
-        extents = fixed(node, old, "shape of input")
-        ratios = [Fraction(size, extent) for size, extent in zip(fixed(node, sizes, "sizes"), extents, strict=True)]
-        ratio = min(ratios) if policy == "not_larger" else max(ratios)
-        return [(int(ratio * extent + Fraction(1, 2)), const(float(ratio), FLOAT64)) for extent in extents]
+        return _keeping_ratio(node, old, sizes, "min" if policy == "not_larger" else "max")
 
     def scale(size: Index, extent: Index) -> Expr:
         whole, rest = long_division(size, extent) if extent != 0 else (1, 0)
@@ -201,14 +200,25 @@ def _by_sizes(node: Context, old: Shape, sizes: Sequence[Index]) -> list[tuple[I
     return [(size, scale(size, extent)) for size, extent in zip(sizes, old, strict=True)]
 
 
+def _keeping_ratio(node: Context, old: Shape, sizes: Sequence[Index], pick: str) -> list[tuple[Index, Expr]]:
+    """Scale every axis alike, by the "min" or the "max" of the ratios that `sizes` ask for."""
+    pairs = [(as_float(size, FLOAT64), as_float(extent, FLOAT64)) for size, extent in zip(sizes, old, strict=True)]
+
+    def scaled(extent: Index) -> Expr:
+        """The product comes before the division, so that a size halfway between two is exact."""
+        return combined(pick, (size * extent / before for size, before in pairs))
+
+    return [(node.extent(whole_size(scaled(extent) + 0.5), "new size"), scaled(1)) for extent in old]
+
+
 def _axes(
     node: Context, x: Tensor, roi: Tensor | None, scales: Tensor | None, sizes: Tensor | None
 ) -> list[_ResizedAxis]:
     chosen = node.axes(node.attribute("axes") or range(x.rank), x.rank)
     old = tuple(x.shape[axis] for axis in chosen)
     scales, sizes = (None if tensor is None or tensor.size == 0 else tensor for tensor in (scales, sizes))
-    factors = node.listed(scales, "scales")
-    if (factors is None) == (sizes is None):
+    factors = node.elements(scales, "scales") if scales else [const(s, FLOAT32) for s in node.attribute("scales", ())]
+    if bool(factors) == bool(sizes):
         node.fail("it needs either scales or sizes")
     targets = _by_scales(node, old, factors) if sizes is None else _by_sizes(node, old, requested_shape(node, sizes))
     transform = choice(node, "coordinate_transformation_mode", _TRANSFORMS, "asymmetric")

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from burnish.compiler.frontend.context import Context, Piece
-from burnish.compiler.frontend.ops.arguments import one_index, one_number, require_rank, require_shape
+from burnish.compiler.frontend.ops.arguments import one_element, require_rank, require_shape
 from burnish.compiler.frontend.ops.table import operator
 from burnish.compiler.frontend.reader import element_type
 from burnish.compiler.ir.expr import Const, Expr, Tensor, cast, const, op, select, value_of
 from burnish.compiler.ir.index import Index, Shape, ceil_div, maximum
-from burnish.compiler.ir.scalars import BOOL, FLOAT32, INT64, DType
+from burnish.compiler.ir.scalars import BOOL, FLOAT32, FLOAT64, INT64, DType
 
 
 @operator("Constant", keeps_halves=True)
@@ -29,10 +29,7 @@ def filled(node: Context, shape: Sequence[Index], value: float, dtype: DType) ->
 def requested_shape(node: Context, shape: Tensor) -> list[Index]:
     """Read an input that holds a shape, and require that no dimension is negative."""
     require_rank(node, shape, "shape", 0, 1)
-    extents = node.indices(shape, "shape")
-    for extent in extents:
-        node.require(extent, f"the shape {extents} has a negative dimension")
-    return extents
+    return [node.extent(element, "dimension") for element in node.elements(shape, "shape")]
 
 
 @operator("ConstantOfShape", keeps_halves=True)
@@ -64,20 +61,39 @@ def size_of(node: Context, x: Tensor) -> Tensor:
 
 @operator("Range")
 def arithmetic_range(node: Context, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    first, _, increment = node.scalar(start, "start"), node.scalar(limit, "limit"), node.scalar(delta, "delta")
-    (step,) = node.numbers(delta, "delta")
-    if step == 0:
+    first, last, step = (one_element(node, *pair) for pair in ((start, "start"), (limit, "limit"), (delta, "delta")))
+    if isinstance(step, Const) and step.value == 0:
         node.fail("its delta is zero")
-    count: Index
-    if start.dtype.kind == "f":
-        steps = op("ceil", (node.known(limit, "limit")[0] - node.known(start, "start")[0]) / increment)
-        if isinstance(steps, Const) and not np.isfinite(steps.value):
-            node.fail("its start, limit and delta must be finite")
-        count = node.index(steps, "length")
-    else:
-        span = node.indices(limit, "limit")[0] - node.indices(start, "start")[0]
-        count = ceil_div(span if step > 0 else -span, abs(step))
-    return node.compute([maximum(count, 0)], lambda i: first + cast(value_of(i[0]), start.dtype) * increment)
+    count = (_float_range_length if start.dtype.kind == "f" else _integer_range_length)(node, first, last, step)
+    return node.compute([count], lambda i: first + cast(value_of(i[0]), start.dtype) * step)
+
+
+def _float_range_length(node: Context, first: Expr, last: Expr, step: Expr) -> Index:
+    steps = op("ceil", (last - first) / step)
+    if isinstance(steps, Const) and not np.isfinite(steps.value):
+        node.fail("its start, limit and delta must be finite")
+    if (count := node.formula(steps, "length")) is not None:
+        return maximum(count, 0)
+    return node.extent(whole_size(select(op("eq", step, 0), -1, op("max", steps, 0))), "length")
+
+
+def _integer_range_length(node: Context, first: Expr, last: Expr, step: Expr) -> Index:
+    start, end = node.formula(first, "start"), node.formula(last, "limit")
+    if isinstance(step, Const) and start is not None and end is not None:
+        return maximum(ceil_div(end - start if step.value > 0 else start - end, abs(int(step.value))), 0)
+    first, last, step = (cast(value, INT64) for value in (first, last, step))
+    if (first, step) == (value_of(0), value_of(1)):
+        return node.extent(op("max", last, 0), "length")
+    low, high = select(step > 0, first, last), select(step > 0, last, first)
+    # The span may not fit an int64, but it fits a uint64.
+    span, stride = (cast(value, np.dtype(np.uint64)) for value in (high - low, op("abs", step)))
+    count = cast((span - 1) / node.divisor(stride) + 1, INT64)
+    return node.extent(select(op("eq", step, 0), -1, select(low < high, count, 0)), "length")
+
+
+def whole_size(value: Expr) -> Expr:
+    """Truncate a float to an int64. NaN gives a negative size and infinity a huge one, so that the run refuses both."""
+    return select(value >= 0, cast(op("min", value, 2.0**62), INT64), -1)
 
 
 @operator("EyeLike", keeps_halves=True)
@@ -92,13 +108,12 @@ def eye_like(node: Context, x: Tensor) -> Tensor:
 def one_hot(node: Context, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
     require_shape(node, values, "values", [2])
     axis = node.axis(node.attribute("axis"), indices.rank + 1)
-    if depth.dtype.kind in "iu":
-        classes = one_index(node, depth, "depth")
-    elif np.isfinite(number := one_number(node, depth, "depth")):
-        classes = int(number)
-    else:
-        node.fail(f"its depth is {number}")
-    node.require(classes, f"its depth {classes} is negative")
+    count = one_element(node, depth, "depth")
+    if isinstance(count, Const) and not np.isfinite(count.value):
+        node.fail(f"its depth is {count.value}")
+    if depth.dtype.kind == "f":
+        count = whole_size(cast(count, FLOAT64))
+    classes = node.extent(count, "depth")
 
     def element(i: Shape) -> Expr:
         index = cast(indices[i[:axis] + i[axis + 1 :]], INT64)

@@ -11,14 +11,12 @@ from burnish.compiler.frontend.ops.arguments import choice, divided, one_number,
 from burnish.compiler.frontend.ops.broadcast import at, broadcast_shape
 from burnish.compiler.frontend.ops.sources import filled, requested_shape
 from burnish.compiler.frontend.ops.table import operator
-from burnish.compiler.ir.expr import Expr, Operand, Tensor, guard, inside
+from burnish.compiler.ir.expr import Expr, Operand, Tensor, combined, guard, inside, op, select, value_of
 from burnish.compiler.ir.index import (
-    MAX_EXTENT,
     Index,
     Shape,
     Var,
     ceil_div,
-    clamp,
     flatten,
     maximum,
     minimum,
@@ -83,9 +81,13 @@ def dropout(node: Context, x: Tensor, ratio: Tensor | None = None, training: Ten
 
 @operator("Reshape", keeps_halves=True)
 def reshape(node: Context, x: Tensor, target: Tensor) -> Tensor:
-    wanted = node.indices(target, "shape")
-    cause = f"cannot reshape {list(x.shape)} to {wanted}"
     zero_copies = not node.attribute("allowzero")  # whether a 0 in the shape means the input's extent
+    elements = node.elements(target, "shape")
+    formulas = [node.formula(element, "shape") for element in elements]
+    wanted = [extent for extent in formulas if extent is not None]
+    if len(wanted) < len(formulas):
+        return _reshaped_by_data(node, x, elements, zero_copies=zero_copies)
+    cause = f"cannot reshape {list(x.shape)} to {wanted}"
     if wanted.count(-1) > 1 or (zero_copies and 0 in wanted[x.rank :]):
         node.fail(cause)
     shape = [x.shape[axis] if zero_copies and extent == 0 else extent for axis, extent in enumerate(wanted)]
@@ -99,6 +101,23 @@ def reshape(node: Context, x: Tensor, target: Tensor) -> Tensor:
             node.fail(cause)
         shape[shape.index(-1)] = x.size // others
     node.require_equal(product(shape), x.size, cause)
+    return reshaped(node, x, shape)
+
+
+def _reshaped_by_data(node: Context, x: Tensor, elements: Sequence[Expr], *, zero_copies: bool) -> Tensor:
+    """Reshape `x` to a shape of which some elements come from data. The run resolves a 0 or a -1 among them."""
+    given = list(elements)
+    for axis, extent in enumerate(x.shape[: len(given) if zero_copies else 0]):
+        given[axis] = select(op("eq", given[axis], 0), extent, given[axis])
+    if value_of(-1) in given:  # then no other can be -1
+        inferred = given.index(value_of(-1))
+        others = [node.extent(value, "dimension") for value in given[:inferred] + given[inferred + 1 :]]
+        shape = [*others[:inferred], x.size // product(others), *others[inferred:]]
+    else:
+        known = combined("mul", (op("abs", value) for value in given))
+        missing = value_of(x.size) / op("max", known, 1)
+        shape = [node.extent(select(op("eq", value, -1), missing, value), "dimension") for value in given]
+    node.require_equal(product(shape), x.size, f"cannot reshape {list(x.shape)} to {shape}")
     return reshaped(node, x, shape)
 
 
@@ -158,53 +177,6 @@ def tile(node: Context, x: Tensor, repeats: Tensor) -> Tensor:
         node.fail(f"it has {len(counts)} repeats for an input of rank {x.rank}")
     shape = [extent * count for extent, count in zip(x.shape, counts, strict=True)]
     return node.compute(shape, lambda i: x[tuple(index % extent for index, extent in zip(i, x.shape, strict=True))])
-
-
-def _slice_bound(bound: Index, extent: Index) -> Index:
-    """Resolve a start or end of a Slice, where a negative one counts from the end. The result is not clamped."""
-    if isinstance(bound, int) and abs(bound) >= MAX_EXTENT:
-        return extent if bound > 0 else -1
-    return bound + extent * clamp(-bound, 0, 1)
-
-
-def _slice_span(first: Index, last: Index, extent: Index, *, forwards: bool) -> tuple[Index, Index]:
-    """Return a slice's first index and the distance that it covers.
-
-    To keep the indices simple, a bound is not clamped on the side where exceeding it makes the slice empty anyway. The
-    distance is then zero or negative.
-    """
-    start, end = maximum(_slice_bound(first, extent), 0), _slice_bound(last, extent)
-    if forwards:
-        return start, minimum(end, extent) - start
-    start = minimum(start, extent - 1)
-    return start, start - maximum(end, -1)
-
-
-@operator("Slice", keeps_halves=True)
-def slice_of(
-    node: Context,
-    x: Tensor,
-    starts: Tensor | None = None,
-    ends: Tensor | None = None,
-    axes: Tensor | None = None,
-    steps: Tensor | None = None,
-) -> Tensor:
-    firsts = node.attribute("starts") if starts is None else node.indices(starts, "starts")
-    lasts = node.attribute("ends") if ends is None else node.indices(ends, "ends")
-    chosen = node.axes(node.listed(axes, "axes") or range(len(firsts)), x.rank)
-    strides = node.listed(steps, "steps") or [1] * len(firsts)
-    if not len(firsts) == len(lasts) == len(chosen) == len(strides) or 0 in strides:
-        node.fail("its starts, ends, axes and steps must be equally long, and no step may be zero")
-    shape = list(x.shape)
-    origin: list[Index] = [0] * x.rank
-    axis_steps = [1] * x.rank
-    for axis, first, last, step in zip(chosen, firsts, lasts, strides, strict=True):
-        origin[axis], span = _slice_span(first, last, x.shape[axis], forwards=step > 0)
-        axis_steps[axis] = max(-MAX_EXTENT, min(step, MAX_EXTENT))
-        shape[axis] = maximum(ceil_div(span, abs(axis_steps[axis])), 0)
-    return node.compute(
-        shape, lambda i: x[tuple(o + index * p for o, index, p in zip(origin, i, axis_steps, strict=True))]
-    )
 
 
 @operator("Split", keeps_halves=True)

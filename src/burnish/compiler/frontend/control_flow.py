@@ -1,0 +1,201 @@
+"""Loops and branches whose tensors may differ in shape from one iteration, or one branch, to the other.
+
+An extent that differs becomes a late symbol, and each place that decides it assigns it.
+"""
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from burnish.compiler.frontend.context import Context
+from burnish.compiler.frontend.late import assign, new_symbol
+from burnish.compiler.ir.expr import TRUE, Expr, Tensor, cast, const, op, select, value_of
+from burnish.compiler.ir.graph import Carry, ControlRegion, Stage, axes_for, enclosing
+from burnish.compiler.ir.index import MAX_EXTENT, Index, LateSymbol, Shape, flatten, nonnegative, product
+from burnish.compiler.ir.node import find
+from burnish.compiler.ir.scalars import INT64
+
+NO_LIMIT = 2**60  # as a number of iterations
+
+Step: TypeAlias = Callable[[Index, list[Tensor]], Sequence[Tensor]]
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """The stages of one side of an If, which are not yet in the graph, and the tensors that they give."""
+
+    region: ControlRegion
+    stages: list[Stage]
+    results: Sequence[Tensor]
+
+
+def make_branch(node: Context, condition: Expr, body: Callable[[], Sequence[Tensor]]) -> Branch:
+    builder = node.builder
+    region = ControlRegion(builder.region, condition=node.compute((), lambda _: condition))
+    with builder.set_aside() as stages, builder.within(region):
+        results = body()
+    return Branch(region, stages, results)
+
+
+def join_branches(node: Context, first: Branch, second: Branch) -> list[Tensor]:
+    """Add two branches of which exactly one runs, and return its results. These must agree in types and ranks."""
+    builder, outputs = node.builder, []
+    for a, b in zip(first.results, second.results, strict=True):
+        shape = [mine if mine == other else new_symbol(builder) for mine, other in zip(a.shape, b.shape, strict=True)]
+        outputs.append(node.new_tensor(shape, a.dtype))
+    for branch in (first, second):
+        builder.stages += branch.stages
+        with builder.within(branch.region):
+            for output, result, other in zip(outputs, branch.results, first.results, strict=True):
+                for joined, extent, firsts in zip(output.shape, result.shape, other.shape, strict=True):
+                    if isinstance(joined, LateSymbol) and joined != firsts:
+                        assign(builder, joined.source, value_of(extent), node.origin)
+                node.write(output, result)
+    return outputs
+
+
+def while_loop(
+    node: Context,
+    count: Index,
+    initial: Sequence[Tensor],
+    step: Step,
+    *,
+    is_conditional: bool = False,
+    unread: Container[int] = (),
+) -> list[Tensor]:
+    """Add a loop of up to `count` iterations. `step(t, states)` returns the new states, and then any other results.
+
+    Returns the last value of each state, and then all the values of each other result, along a new first axis. A state
+    may change its extents. If `is_conditional`, the first state is a bool, and the loop runs only while that is true.
+
+    `step` is called again whenever it turns out that another extent changes. `unread` numbers the states that it only
+    writes. Their first values may be placeholders of any rank, as Paddle exports them, provided that the loop runs.
+    """
+    builder, initial = node.builder, list(initial)
+    changing: set[tuple[int, int]] = set()  # pairs of a state's number and an axis
+    while True:
+        mark = builder.mark()
+        loop = _Loop(node, count, initial, changing, is_conditional)
+        with builder.set_aside() as body, builder.within(loop.region):
+            results = step(loop.counter, loop.states)
+        if len(results) < len(initial):
+            node.fail(f"its body gives {len(results)} outputs for {len(initial)} states")
+        updates, others = results[: len(initial)], results[len(initial) :]
+        placeholders = [k for k, update in enumerate(updates) if k in unread and update.rank != initial[k].rank]
+        more = set() if placeholders else loop.changed_axes(updates) - changing
+        if not placeholders and not more:
+            break
+        changing |= more
+        builder.roll_back(mark)
+        for k in placeholders:
+            initial[k] = loop.stand_in(updates[k])
+    never_stops_early = not is_conditional or all(builder.elements(x) == [TRUE] for x in initial[:1])
+    if is_conditional and updates[0] is not loop.states[0] and builder.elements(updates[0]) != [TRUE]:
+        never_stops_early = False
+    stacks = [_Stack(loop, result, is_counted=never_stops_early) for result in others]
+    loop.start()
+    builder.stages += body
+    with builder.within(loop.region):
+        loop.carry(updates)
+        for stack in stacks:
+            stack.push()
+    finals = [node.compute(state.shape, state.__getitem__) for state in loop.states]
+    return [*finals, *(stack.stacked() for stack in stacks)]
+
+
+class _Loop:
+    """One attempt at a loop, which assumes that of its states' axes only those in `changing` change their extents."""
+
+    def __init__(
+        self, node: Context, count: Index, initial: Sequence[Tensor], changing: set[tuple[int, int]], conditional: bool
+    ) -> None:
+        builder = node.builder
+        self.node, self.initial = node, initial
+        self.outer_symbols = set(builder.late_symbols) | {region.counter for region in enclosing(builder.region)}
+        self.extents = {place: new_symbol(builder) for place in sorted(changing)}
+        self.states = [
+            node.new_tensor([self.extents.get((number, axis), n) for axis, n in enumerate(x.shape)], x.dtype)
+            for number, x in enumerate(initial)
+        ]
+        self.counter = LateSymbol(f"step{len(enclosing(builder.region))}", 0, NO_LIMIT, None, "")
+        self.region = ControlRegion(builder.region, count, self.counter, self.states[0] if conditional else None)
+
+    def changed_axes(self, results: Sequence[Tensor]) -> set[tuple[int, int]]:
+        changed: set[tuple[int, int]] = set()
+        for number, (state, update) in enumerate(zip(self.states, results, strict=True)):
+            if (update.dtype, update.rank) != (state.dtype, state.rank):
+                before, after = (f"{x.dtype}{list(x.shape)}" for x in (state, update))
+                self.node.fail(f"a state changes from {before} to {after}", "only its extents may change")
+            changed.update((number, axis) for axis in range(state.rank) if update.shape[axis] != state.shape[axis])
+        return changed
+
+    def varies(self, extent: Index) -> bool:
+        """Whether `extent` may differ between iterations."""
+        return not self.outer_symbols.issuperset(find(LateSymbol, extent))
+
+    def stand_in(self, update: Tensor) -> Tensor:
+        """Make a first value like `update`, and require that the loop runs, so that nobody sees that value."""
+        node, runs = self.node, value_of(self.region.count) > 0
+        if self.region.condition is not None:
+            runs = runs & node.scalar(self.initial[0], "condition")
+        margin = node.index(cast(runs, INT64), "condition") - 1
+        node.require(margin, "it ran no iteration, and so a result has another rank than it would have after one")
+        return node.compute([0 if self.varies(n) else n for n in update.shape], lambda _: const(0, update.dtype))
+
+    def start(self) -> None:
+        node = self.node
+        for (number, axis), symbol in self.extents.items():
+            assign(node.builder, symbol.source, value_of(self.initial[number].shape[axis]), node.origin)
+        for state, value in zip(self.states, self.initial, strict=True):
+            node.write(state, value)
+
+    def carry(self, results: Sequence[Tensor]) -> None:
+        node, builder = self.node, self.node.builder
+        for (number, axis), symbol in self.extents.items():
+            update = node.new_tensor((1,), symbol.source.dtype)
+            assign(builder, update, value_of(results[number].shape[axis]), node.origin)
+            builder.carries.append(Carry(self.region, symbol.source, update))
+        for state, result in zip(self.states, results, strict=True):
+            if result is not state:
+                update = node.new_tensor(result.shape, result.dtype)
+                node.write(update, result)
+                builder.carries.append(Carry(self.region, state, update))
+
+
+class _Stack:
+    """Collects one result of every iteration. Make it before the loop, and call `push` within it.
+
+    If the number of iterations or the result's shape is not known before the loop, the memory grows as the loop runs.
+    """
+
+    def __init__(self, loop: _Loop, result: Tensor, *, is_counted: bool) -> None:
+        node, builder, count = loop.node, loop.node.builder, loop.region.count
+        self.node, self.counter, self.result = node, loop.counter, result
+        is_counted = is_counted and not nonnegative(count - MAX_EXTENT)
+        fault = f"{node.origin}: a scan output changes its shape between iterations"
+        wanted = (count, *result.shape)
+        is_open = (not is_counted, *map(loop.varies, result.shape))
+        self.symbols = {axis: new_symbol(builder, fault) for axis in range(len(wanted)) if is_open[axis]}
+        self.shape: Shape = tuple(self.symbols.get(axis, extent) for axis, extent in enumerate(wanted))
+        for symbol in self.symbols.values():
+            assign(builder, symbol.source, value_of(0), node.origin)
+        # What is written must stay in place as the tensor grows, so a growing one has no layout to choose.
+        self.memory = node.new_tensor([product(self.shape)] if self.symbols else self.shape, result.dtype)
+
+    def _place(self, i: Shape) -> Shape:
+        return (flatten(i, self.shape),) if self.symbols else i
+
+    def push(self) -> None:
+        node, t = self.node, self.counter
+        for axis, symbol in self.symbols.items():
+            if axis == 0:
+                value = value_of(t + 1)
+            else:
+                extent = value_of(self.result.shape[axis - 1])
+                value = select(op("eq", value_of(t), 0) | op("eq", extent, symbol), extent, -1)  # -1 ends the run
+            assign(node.builder, symbol.source, value, node.origin)
+        axes, i = axes_for(self.result.shape)
+        node.builder.write([Stage(self.memory, axes, self._place((t, *i)), self.result[i], origins=(node.origin,))])
+
+    def stacked(self) -> Tensor:
+        return self.node.compute(self.shape, lambda i: self.memory[self._place(i)])
