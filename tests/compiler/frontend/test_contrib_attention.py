@@ -65,6 +65,7 @@ def test_the_length_of_a_mask_says_at_run_time_whether_it_has_starts():
     ("arguments", "outputs", "attributes"),
     [
         (QKV, "y", {}),
+        ([QKV[1], *normal(2, 2, 5, 8)], "y", {"unidirectional": 1}),
         ([*QKV, normal(28), flags(2, 3), normal(1, 1, 5, 3)], "ykv", {"scale": 0.2}),
         ([*QKV, None, np.int32([1, 3])], "y", {}),
         ([QKV[0], normal(2, 2, 9, 4), normal(2, 2, 9, 4, seed=1), BIAS, flags(2, 5, 9)], "y", {}),

@@ -39,6 +39,7 @@ CASES = [
     ("FusedConv", [IMAGE, FILTERS], "y", CONV | {"activation": "Clip", "activation_params": [-1.0, 2.0]}),
     ("FusedConv", [IMAGE, FILTERS], "y", CONV | {"activation": "HardSigmoid", "activation_params": [0.3, 0.4]}),
     ("FusedConv", [IMAGE, FILTERS], "y", CONV | {"activation": "LeakyRelu", "activation_params": [0.1]}),
+    ("FusedConv", [IMAGE, FILTERS], "y", CONV | {"activation": "HardSwish"}),
     ("FusedGemm", [X[0], WORDS, normal(9)], "y", {"transB": 1, "alpha": 0.5, "beta": 2.0, "activation": "Tanh"}),
     *[
         ("FusedGemm", [X[0], X[1]], "y", {"transA": 1, "activation": name} | parameters)

@@ -29,7 +29,7 @@ SIGNED = weights("int8", 19, 7)
     [
         ("DynamicQuantizeMatMul", [normal(2, 5, 19), B, SCALE, ZERO + np.arange(7, dtype="uint8"), normal(7)]),
         ("DynamicQuantizeMatMul", [normal(5, 19), *SIGNED[:2]]),
-        ("DynamicQuantizeMatMul", [np.zeros((5, 19), F), *SIGNED, normal(7)]),
+        ("DynamicQuantizeMatMul", [np.zeros((5, 19), F), *SIGNED, normal(1, 7)]),
         ("MatMulIntegerToFloat", [integers("uint8", 2, 5, 19), B, F(0.02), SCALE, np.uint8(90), ZERO, normal(7)]),
         ("MatMulIntegerToFloat", [integers("int8", 5, 19), SIGNED[0], F([0.02]), SIGNED[1]]),
         ("MatMulIntegerToFloat", [integers("uint8", 5, 19), B, SCALE, F(0.02)]),  # the optimiser may swap the scales

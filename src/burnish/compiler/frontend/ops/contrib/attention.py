@@ -8,8 +8,10 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+
 from burnish.compiler.frontend.context import Context
-from burnish.compiler.frontend.ops.arguments import divided, positive, require_rank, require_shape
+from burnish.compiler.frontend.ops.arguments import choice, divided, positive, require_rank, require_shape
 from burnish.compiler.frontend.ops.attention import merge_heads, split_heads
 from burnish.compiler.frontend.ops.broadcast import pointwise, require_broadcast
 from burnish.compiler.frontend.ops.contrib.declarations import contrib, standard
@@ -25,7 +27,6 @@ from burnish.compiler.ir.scalars import INT64
 # A scale of 0 means 1 / sqrt(head size).
 _COMMON = {"num_heads": int, "unidirectional": 0, "scale": 0.0, "mask_filter_value": -10000.0}
 _PROJECTING = {**_COMMON, "do_rotary": 0, "past_present_share_buffer": 0}
-_LOWEST_FLOAT = -3.4028234663852886e38
 _NO_SHARED_BUFFER = "export the model without past_present_share_buffer"
 
 
@@ -61,18 +62,28 @@ def _penalties(node: Context, mask: Tensor, scores: Tensor) -> Tensor:
     return pointwise(node, lambda flag: select(flag > 0, visible, hidden), mask)
 
 
+def _causal(node: Context, scores: Tensor, past: Index) -> Tensor:
+    """Hide from each query the keys that come after it. The first `past` keys come before every query."""
+    queries, keys = scores.shape[2:]
+    lowest_finite = float(np.finfo(scores.dtype).min)
+
+    def element(i: Shape) -> Expr:
+        is_visible = value_of(i[3]) <= value_of(i[2] + past)
+        if keys != past + queries:  # as in onnxruntime, the last query sees every key, however many are new
+            is_visible = is_visible | op("eq", value_of(i[2]), value_of(queries - 1))
+        return select(is_visible, scores[i], lowest_finite)
+
+    return node.compute(scores.shape, element)
+
+
 def _scores(node: Context, query: Tensor, key: Tensor, mask: Tensor | None, bias: Tensor | None, past: Index) -> Tensor:
-    """Return what the Softmax takes, by (sample, head, query, key). The first `past` keys come before every query."""
+    """Return what the Softmax takes, by (sample, head, query, key)."""
     scale = node.attribute("scale") or 1 / op("sqrt", cast(value_of(query.shape[3]), query.dtype))
     scores = pointwise(node, lambda product: product * scale, matmul(node, query, transposed(node, key, [0, 1, 3, 2])))
     if bias is not None:
         require_broadcast(node, bias, scores.shape, "attention_bias")
     masked = added(node, added(node, scores, bias), mask and _penalties(node, mask, scores))
-    if not node.attribute("unidirectional"):
-        return masked
-    return node.compute(
-        masked.shape, lambda i: select(value_of(i[3]) <= value_of(i[2] + past), masked[i], _LOWEST_FLOAT)
-    )
+    return _causal(node, masked, past) if choice(node, "unidirectional", (0, 1)) else masked
 
 
 def _attend(

@@ -49,9 +49,8 @@ def contrib(name: str, signature: str | Callable[[int], str], **attributes: Any)
             node = replace(node, origin=replace(node.origin, attributes=_checked_attributes(node, attributes)))
             if not outputs or not any(dtype in HALVES for dtype in types.values()):
                 return definition(node, *arguments)
-            results = definition(
-                node, *[converted(node, x, FLOAT32) if x and x.dtype in HALVES else x for x in arguments]
-            )
+            widened = [converted(node, x, FLOAT32) if x and x.dtype in HALVES else x for x in arguments]
+            results = definition(node, *widened)
             pairs = zip([results] if isinstance(results, Tensor) else results, outputs.split(), strict=False)
             return [converted(node, result, types.get(letter, result.dtype)) for result, letter in pairs]
 

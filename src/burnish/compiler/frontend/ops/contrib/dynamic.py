@@ -14,7 +14,7 @@ from burnish.compiler.frontend.ops.contrib.elementwise import with_bias
 from burnish.compiler.frontend.ops.quantised import integer_matmul, quantise_dynamically
 from burnish.compiler.frontend.ops.recurrent import LayerWeights, recurrent_layer
 from burnish.compiler.frontend.ops.scales import rescaled, scale_product
-from burnish.compiler.frontend.ops.views import transposed
+from burnish.compiler.frontend.ops.views import reshaped, transposed
 from burnish.compiler.ir.expr import Tensor
 from burnish.compiler.ir.index import Index
 
@@ -25,6 +25,9 @@ def integer_matmul_to_float(node: Context, *inputs: Any) -> Tensor:
     a, b, a_scale, b_scale, a_zero, b_zero, bias = inputs
     sums, scale = integer_matmul(node, a, b, a_zero, b_zero), scale_product(node, a_scale, b_scale)
     require_broadcast(node, scale, sums.shape, "scale")
+    # The bias is taken from an Add, where it may have had a shape such as [1, 1, N].
+    if bias is not None and bias.shape[:-1] == (1,) * (bias.rank - 1):
+        bias = reshaped(node, bias, bias.shape[-1:])
     return with_bias(node, rescaled(node, sums, scale), bias)
 
 

@@ -9,7 +9,7 @@ from burnish.compiler.frontend.ops.activations import ACTIVATIONS, clamp_value
 from burnish.compiler.frontend.ops.arguments import choice, require_rank, require_shape
 from burnish.compiler.frontend.ops.broadcast import pointwise
 from burnish.compiler.frontend.ops.contrib.declarations import CONVOLUTION, contrib, standard
-from burnish.compiler.frontend.ops.contrib.elementwise import added, fast_gelu, silu
+from burnish.compiler.frontend.ops.contrib.elementwise import added, fast_gelu
 from burnish.compiler.frontend.ops.contrib.layouts import channels_first, channels_last
 from burnish.compiler.frontend.ops.views import transposed
 from burnish.compiler.ir.expr import Expr, Tensor, op
@@ -26,7 +26,6 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Expr], tuple[str, ...]]] = {
     "ScaledTanh": (lambda x, alpha, beta: alpha * op("tanh", beta * x), ("alpha", "beta")),
     "Selu": (ACTIVATIONS["Selu"], ("alpha", "gamma")),
     "Sigmoid": (ACTIVATIONS["Sigmoid"], ()),
-    "Silu": (silu, ()),
     "Softplus": (ACTIVATIONS["Softplus"], ()),
     "Softsign": (ACTIVATIONS["Softsign"], ()),
     "Tanh": (partial(op, "tanh"), ()),

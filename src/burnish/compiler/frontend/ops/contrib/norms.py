@@ -6,6 +6,7 @@ from typing import Any
 
 from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.ops.arguments import choice, positive, require_rank, require_shape
+from burnish.compiler.frontend.ops.arithmetic import converted
 from burnish.compiler.frontend.ops.broadcast import pointwise, require_broadcast
 from burnish.compiler.frontend.ops.contrib.declarations import acting_as, contrib, standard
 from burnish.compiler.frontend.ops.contrib.elementwise import added, silu, with_bias
@@ -14,8 +15,8 @@ from burnish.compiler.frontend.ops.contrib.qlinear import dequantised
 from burnish.compiler.frontend.ops.norms import layer_normalization, per_channel
 from burnish.compiler.frontend.ops.sources import filled
 from burnish.compiler.frontend.ops.views import reshaped
-from burnish.compiler.ir.expr import Tensor, cast, op, select
-from burnish.compiler.ir.scalars import INT32
+from burnish.compiler.ir.expr import Tensor, cast, combined, op, select
+from burnish.compiler.ir.scalars import FLOAT32, INT32
 
 _GROUP_NORM = {"groups": int, "activation": int, "epsilon": 1e-5, "channels_last": 1}
 
@@ -75,20 +76,22 @@ def _mask_index(node: Context, ids: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _sum_of(node: Context, terms: Sequence[Tensor]) -> Tensor:
-    return pointwise(node, lambda *values: sum(values[1:], values[0]), *terms)
+    return pointwise(node, lambda *values: combined("add", (cast(value, FLOAT32) for value in values)), *terms)
 
 
 @contrib(
     "EmbedLayerNormalization",
     "input_ids:i segment_ids:i? word_embedding:H position_embedding:H segment_embedding:H? gamma:H beta:H mask:i? "
-    "position_ids:i? -> H i H",
+    "position_ids:i?",
     epsilon=1e-12,
     mask_index_type=int | None,
 )
 def embed_layer_norm(node: Context, ids: Tensor, segment_ids: Tensor | None, *inputs: Any) -> list[Tensor]:
+    """Rows are widened after they are looked up, so that float16 tables stay half the size."""
     *tables, gamma, beta, mask, position_ids = inputs
     total = _sum_of(node, _embeddings(node, ids, segment_ids, position_ids, tables))
-    return [_layer_norm(node, total, gamma, beta)[0], _mask_index(node, ids, mask), total]
+    result = converted(node, _layer_norm(node, total, gamma, beta)[0], gamma.dtype)
+    return [result, _mask_index(node, ids, mask), converted(node, total, gamma.dtype)]
 
 
 @contrib(
