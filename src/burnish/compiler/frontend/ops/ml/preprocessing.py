@@ -10,11 +10,10 @@ from burnish.compiler.frontend.ops.arguments import choice, require_rank
 from burnish.compiler.frontend.ops.arithmetic import converted
 from burnish.compiler.frontend.ops.broadcast import pointwise
 from burnish.compiler.frontend.ops.ml.attributes import integers, ml_operator, reals, refuse_labels, samples
-from burnish.compiler.frontend.ops.ml.search import first_not_below, sort_key, sort_keys
+from burnish.compiler.frontend.ops.ml.search import first_not_below, rounded_up, sort_key, sort_keys
 from burnish.compiler.frontend.ops.reductions import reduced
 from burnish.compiler.frontend.ops.views import reshaped
-from burnish.compiler.ir import expr
-from burnish.compiler.ir.expr import Expr, Fault, Tensor, cast, const, guard, inside, op, select
+from burnish.compiler.ir.expr import Expr, Fault, Tensor, cast, const, guard, inside, lookup, op, select, value_of
 from burnish.compiler.ir.index import Shape, product
 from burnish.compiler.ir.scalars import FLOAT32, FLOAT64, INT64, Array
 
@@ -104,9 +103,9 @@ def feature_vectorizer(node: Context, *inputs: Tensor) -> Tensor:
 def _mapped(node: Context, x: Tensor, keys: Array, values: Array, default: Array) -> Tensor:
     """Replace each element of `x` by the value of the first key that equals it, or by `default`. NaN equals NaN."""
     distinct, firsts = np.unique(sort_keys(keys), return_index=True)
+    distinct, values = rounded_up(distinct), rounded_up(values[firsts])
     count = len(distinct)
-    table = node.builder.constant(distinct)
-    results = node.builder.constant(np.concatenate([values[firsts], default]))
+    table, results = node.builder.constant(distinct), node.builder.constant(np.concatenate([values, default]))
 
     def element(value: Expr) -> Expr:
         key = sort_key(value)
@@ -151,18 +150,21 @@ def one_hot_encoder(node: Context, x: Tensor) -> Tensor:
     if count == 0:
         node.fail("its input is numeric, so its attribute 'cats_int64s' must list the categories")
 
-    def whole(value: Expr) -> Expr:
-        # What a cast makes of NaN differs among CPUs, and it must not be taken for the category 0.
-        return select(op("eq", value, value), cast(value, INT64), np.iinfo(INT64).min)
+    # Of equal categories, only the last counts.
+    is_last = np.zeros(count, bool)
+    is_last[count - 1 - np.unique(categories[::-1], return_index=True)[1]] = True
+    table, counts = node.builder.constant(categories), node.builder.constant(is_last)
 
-    # Of equal categories, the last counts.
-    places = _mapped(node, pointwise(node, whole, x), categories[::-1], np.arange(count)[::-1], np.array([count]))
+    def matches(i: Shape) -> Expr:
+        value = x[i[:-1]]  # what a cast makes of NaN differs among CPUs
+        return op("eq", cast(value, INT64), table[i[-1]]) & op("eq", value, value) & counts[i[-1]]
+
+    if node.attribute("zeros", 1):
+        return node.compute((*x.shape, count), lambda i: cast(matches(i), FLOAT32))
+    places = node.reduce("min", x.shape, [count], lambda i, r: select(matches(i + r), value_of(r[0]), count))
     unknown = Fault(f"{node.origin}: a value is not among its categories, and its attribute 'zeros' is 0")
 
     def element(i: Shape) -> Expr:
-        place = places[i[:-1]]
-        if not node.attribute("zeros", 1):
-            place = expr.value_of(expr.lookup(place, count, unknown))
-        return cast(op("eq", place, expr.value_of(i[-1])), FLOAT32)
+        return cast(op("eq", value_of(lookup(places[i[:-1]], count, unknown)), value_of(i[-1])), FLOAT32)
 
     return node.compute((*x.shape, count), element)

@@ -1,10 +1,12 @@
-"""Binary search in a constant table, over integer keys that sort as the numbers that they stand for."""
+"""Constant tables, and binary search in them over integer keys that sort as the numbers that they stand for."""
 
 import numpy as np
 
 from burnish.compiler.frontend.context import Context
 from burnish.compiler.ir.expr import Expr, Tensor, cast, op, select
 from burnish.compiler.ir.scalars import INT64, Array, DType, highest
+
+LONGEST_ROUNDED = 1 << 14
 
 
 def key_type(dtype: DType) -> DType:
@@ -43,3 +45,13 @@ def first_not_below(node: Context, table: Tensor, key: Expr, start: Expr, end: E
         probe = op("min", position + (1 << bit), end)
         position = select(table[node.lookup(probe - 1, table.size)] < key, probe, position)
     return position
+
+
+def rounded_up(table: Array) -> Array:
+    """Repeat a short table's last row until its length is a power of two.
+
+    Bagging and isolation forests are exported with a node for each tree, and this lets those share their kernels.
+    """
+    if not 0 < len(table) <= LONGEST_ROUNDED:
+        return table
+    return table.take(np.arange(1 << (len(table) - 1).bit_length()), axis=0, mode="clip")

@@ -3,7 +3,7 @@
 Samples are taken in blocks of 16, and vectors run across a block. Those that are left over, such as a batch of one, are
 taken singly, and vectors run across the trees instead.
 
-    for each chunk of blocks:                           for the samples left over:
+    for each chunk of blocks:                           for each sample left over:
         compute the columns                                 compute the columns
         test all the top branches of each tree              start at each tree's root
         walk down from there, a few steps a stage           walk down, a few steps a stage
@@ -59,7 +59,7 @@ def evaluate_forest(node: Context, x: Tensor, forest: Forest, operation: str) ->
 
 @dataclass(frozen=True, slots=True)
 class _Batch:
-    """The samples of a chunk, or those left over, as `count` blocks of `lanes` samples from row `start` on."""
+    """A chunk, or a single sample, as `count` blocks of `lanes` samples from row `start` on."""
 
     start: Index
     count: Index
@@ -113,9 +113,10 @@ class _ForestWriter:
             self.add_up(batch, self.walk(batch, columns, records, self.tables.tops.depth_left))
 
     def singly(self, start: Index, count: Index) -> None:
-        batch = _Batch(start, count, BLOCK, 1, by_tree=False)
+        sample = self.counter()
+        batch = _Batch(start + sample, 1, 1, 1, by_tree=False)
         roots = self.node.builder.constant(self.tables.records[self.tables.roots])
-        with self.node.builder.in_region(minimum(count, 1), self.counter()):
+        with self.node.builder.in_region(count, sample):
             columns = self.columns(batch)
             records = self.records(batch, lambda block, tree, lane: roots[tree])
             self.add_up(batch, self.walk(batch, columns, records, self.tables.depth))
@@ -165,7 +166,7 @@ class _ForestWriter:
 
     def records(self, batch: _Batch, record: Callable[[Index, Index, Index], Expr]) -> Tensor:
         """Fill a buffer with `record(block, tree, lane)`: the node that each sample has reached in each tree."""
-        records = self.node.new_tensor([batch.room * self.trees * batch.lanes], UINT64)
+        records = self.node.new_tensor([batch.room * self.trees * batch.lanes + 1], UINT64)  # one spare for `add_up`
 
         def element(block: Index, tree: Index, lane: Index) -> tuple[Shape, Expr]:
             return (self.place(batch, block, tree, lane),), record(block, tree, lane)

@@ -17,6 +17,7 @@ import numpy as np
 
 from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.ops.ml.forest import Forest, Weights
+from burnish.compiler.frontend.ops.ml.search import rounded_up
 from burnish.compiler.frontend.ops.ml.splits import Splits
 from burnish.compiler.ir.scalars import FLOAT32, Array, identity
 
@@ -100,7 +101,8 @@ def make_tables(node: Context, forest: Forest, splits: Splits, operation: str) -
         exits=records[exits],
         depth_left=int(heights[exits].max()),
     )
-    return TreeTables(records, roots.astype(np.uint32), int(heights.max()), tops, groups, weights, column_bits, apart)
+    records, roots = rounded_up(records), roots.astype(np.uint32)
+    return TreeTables(records, roots, int(heights.max()), tops, groups, weights, column_bits, apart)
 
 
 def _unfold(node: Context, roots: Array, splits: Splits) -> _Slots:
@@ -165,7 +167,7 @@ def _payloads(node: Context, forest: Forest, groups: int, operation: str) -> tup
     whole_rows = table.view(f"V{table.strides[0]}").reshape(-1)
     _, firsts, numbers = np.unique(whole_rows, return_index=True, return_inverse=True)
     numbers = numbers.astype(np.uint32)
-    return numbers[rows], numbers[0], table[firsts]
+    return numbers[rows], numbers[0], rounded_up(table[firsts])
 
 
 def _weight_rows(node: Context, weights: Weights, nodes: int, width: int, operation: str) -> tuple[Array, Array]:
