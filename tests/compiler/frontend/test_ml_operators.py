@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from ml_models import ml_model, rows_of
-from models import assert_same, check, normal
+from models import assert_same, build, check, normal
 from onnx import TensorProto, helper
 
 import burnish
@@ -128,6 +128,14 @@ def test_a_vector_is_one_sample(dtype):
 def test_ties_and_nans_go_to_the_first_class():
     model = linear_classifier(rows_of(1), 3, [3, 1, 2], coefficients=[0.0, 1.0, 1.0], intercepts=[0.0] * 3)
     check(model, {"x": np.float32([[1], [0], [-1], [np.nan]])})
+
+
+@pytest.mark.parametrize(("metric", "dtype"), [("sqeuclidean", np.float32), ("euclidean", np.float64)])
+def test_cdist(metric, dtype):
+    node = helper.make_node("CDist", ["x", "points"], ["y"], domain="com.microsoft", metric=metric)
+    model = build([node], {"x": rows_of(9, dtype)}, ["y"], {"points": normal(21, 9).astype(dtype)})
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    check(model, {"x": normal(5, 9).astype(dtype)})
 
 
 def test_string_labels_and_zip_map_point_to_the_session():
