@@ -7,7 +7,7 @@ from models import assert_same, check, normal, parse, reference
 
 import burnish
 
-BACKENDS = pytest.mark.parametrize("backend", ["native", "c"])
+BACKENDS = pytest.mark.parametrize("backend", ["native", pytest.param("c", marks=pytest.mark.slow)])
 HUGE = np.int64([2**63 - 1])
 
 
