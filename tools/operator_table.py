@@ -6,8 +6,8 @@ from pathlib import Path
 from onnx import defs
 
 from burnish.compiler.frontend.functions import has_body
-from burnish.compiler.frontend.importer import OLDEST_OPSET
 from burnish.compiler.frontend.ops import OPERATORS
+from burnish.compiler.frontend.schema import OLDEST_OPSET
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"
 MARKER = "<!-- Written by tools/operator_table.py from here on. -->"

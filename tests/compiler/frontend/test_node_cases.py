@@ -14,7 +14,6 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx.reference import ReferenceEvaluator
 
 import burnish
-from burnish.compiler.frontend.importer import OLDEST_OPSET
 from burnish.compiler.frontend.ops import OPERATORS
 from burnish.compiler.pipeline import compile_model
 from burnish.errors import UnderspecifiedError
@@ -37,6 +36,7 @@ REFUSALS = {
 BEYOND_THE_BODY = re.compile(r"test_logsoftmax_small_log_probability_float(32|64)_.*_expanded")
 # These store a float32 FFT's rounding noise where the answer is 0, and more of it than their tolerance allows.
 NOISY = re.compile(r"test_dft_inverse")
+RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 
 
 def is_applicable(case):
@@ -47,7 +47,9 @@ def is_applicable(case):
 
 
 def is_random(case):
-    return any(re.match("Random|Bernoulli", node.op_type) for node in case.model.graph.node)
+    """Its stored result is one draw of numpy's generator. test_random.py tests the distributions instead."""
+    is_training = case.name.startswith("test_training_dropout") and "zero_ratio" not in case.name
+    return is_training or any(node.op_type in RANDOM for node in case.model.graph.node)
 
 
 with warnings.catch_warnings(action="ignore"):  # making the cases divides by zero on purpose
@@ -80,8 +82,6 @@ def expected(case, feeds, stored):
 
 def check_case(name, run):
     case = CASES[name]
-    for entry in case.model.opset_import:
-        entry.version = max(entry.version, OLDEST_OPSET)  # Not's cases name opset 1, since which it is unchanged
     for inputs, outputs in case.data_sets:
         feeds = dict(zip((value.name for value in case.model.graph.input), arrays(inputs), strict=True))
         if name in REFUSALS:
@@ -135,7 +135,7 @@ def test_node_case_on_dnnl(name):
 
 def test_the_quick_cases_cover_every_operator():
     standard = {name for name in OPERATORS if "." not in name}  # ONNX has no cases for the others
-    assert standard <= {op_type for op_type, name in QUICK.items() if name not in REFUSALS}
+    assert standard - RANDOM <= {op_type for op_type, name in QUICK.items() if name not in REFUSALS}
 
 
 def test_every_known_refusal_is_a_case():

@@ -12,11 +12,13 @@ from burnish.compiler.frontend.functions import has_body, instantiate, schema_bo
 from burnish.compiler.frontend.halves import OverflowTests
 from burnish.compiler.frontend.inputs import input_shapes
 from burnish.compiler.frontend.ops import OPERATORS
-from burnish.compiler.frontend.ops.table import KEEPS_HALVES, Definition
+from burnish.compiler.frontend.ops.table import KEEPS_HALVES, NONSTANDARD, Definition, find_nonstandard
 from burnish.compiler.frontend.reader import ModelFile, element_type, read_array
 from burnish.compiler.frontend.schema import (
+    OLDEST_OPSET,
     Schema,
     check_inputs,
+    check_outputs,
     find_schema,
     output_types,
     read_attributes,
@@ -37,7 +39,6 @@ from burnish.compiler.ir.scalars import FLOAT32, HALVES, DType
 from burnish.errors import ModelError
 from burnish.options import Options
 
-OLDEST_OPSET = 7
 # These only rearrange their first input, so they can pass on its unrounded float32 value too.
 _VIEWS = {
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Slice", "Split"),
@@ -95,16 +96,19 @@ def _tensors_read(stages: Sequence[Stage], operations: Sequence[Operation]) -> s
 
 
 def known_operators() -> set[str]:
-    return {*OPERATORS, *(schema.name for schema in defs.get_all_schemas() if not schema.domain)}
+    return {*OPERATORS, *NONSTANDARD, *(schema.name for schema in defs.get_all_schemas() if not schema.domain)}
 
 
 def _standard_opset(imports: Sequence[OperatorSetIdProto], default: int | None = None) -> int:
-    """Return the imported version of the standard domain. A function that imports none has its caller's `default`."""
-    version = next((entry.version for entry in imports if entry.domain in ("", "ai.onnx")), default)
+    """Return the imported version of the standard domain. A function that imports none has its caller's `default`.
+
+    As in onnxruntime, the last of several entries counts.
+    """
+    version = next((entry.version for entry in reversed(imports) if entry.domain in ("", "ai.onnx")), default)
     if version is None and not imports:
         raise ModelError("the model does not say which opset it uses", fix="check that the file is whole")
     newest = defs.onnx_opset_version()
-    if version is not None and not OLDEST_OPSET <= version <= newest:
+    if version is not None and not 1 <= version <= newest:
         cause = f"the model uses opset {version}, and opsets {OLDEST_OPSET} to {newest} are supported"
         raise ModelError(cause, fix="export it with one of those")
     return newest if version is None else int(version)
@@ -138,7 +142,7 @@ class _Importer:
 
     def is_supported(self, node: NodeProto) -> bool:
         kind = qualified(node.domain, node.op_type)
-        if kind in OPERATORS or kind in self.custom:
+        if kind in OPERATORS or kind in NONSTANDARD or kind in self.custom:
             return True
         return defs.has(kind) and has_body(defs.get_schema(kind))
 
@@ -179,7 +183,9 @@ class _Importer:
         if kind in self.custom or kind != node.op_type:  # without a schema, the definition checks its own arguments
             schema, attributes = None, read_unchecked_attributes(node, self.file, where)
         else:
-            schema = find_schema(node, scope.opset, where)
+            nonstandard = find_nonstandard(kind, scope.opset)
+            schema = nonstandard.schema if nonstandard else find_schema(node, scope.opset, where)
+            check_outputs(schema, node, where)
             check_inputs(schema, arguments, where)
             attributes = read_attributes(schema, node, self.file, where)
         context = self.make_context(node, attributes, scope)
@@ -201,7 +207,9 @@ class _Importer:
             return self.define_in_float32(context, self.custom[kind], arguments, halves[:1] * len(node.output), scope)
         if schema is None:
             return _as_list(OPERATORS[kind](context, *arguments))
-        if kind not in OPERATORS:
+        nonstandard = find_nonstandard(kind, scope.opset)
+        definition = nonstandard.definition if nonstandard else OPERATORS.get(kind)
+        if definition is None:
             body = schema_body(schema.original, node, arguments, scope.opset, str(context.origin))
             return self.inline_function(body, node, arguments, replace(scope, caller=scope.caller or context.origin))
         if kind in KEEPS_HALVES:
@@ -211,7 +219,7 @@ class _Importer:
                 self.unrounded.update(zip(results, _as_list(unrounded), strict=True))
             return results
         types = output_types(schema, arguments, len(node.output))
-        return self.define_in_float32(context, OPERATORS[kind], arguments, types, scope)
+        return self.define_in_float32(context, definition, arguments, types, scope)
 
     def record_operation(
         self, kind: str, context: Context, arguments: Sequence[Tensor | None], results: Sequence[Tensor | None]

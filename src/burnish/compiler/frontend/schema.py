@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache
+from types import UnionType
 from typing import Any, NamedTuple
 
 from onnx import AttributeProto, NodeProto, defs, helper
@@ -12,7 +13,14 @@ from burnish.compiler.ir.expr import Tensor
 from burnish.compiler.ir.scalars import DType
 from burnish.errors import ModelError
 
+OLDEST_OPSET = 7  # in an older one, only the operators that were the same then are supported
+
 _ONNX_TYPE_NAMES = {"float32": "float", "float64": "double"}
+# onnxruntime had these before ONNX did, and takes them in any opset. Each has the opset that made it standard.
+_EARLY = {"LayerNormalization": 17, "ThresholdedRelu": 10}
+_FLOATS = frozenset({"float16", "bfloat16", "float", "double"})
+_INTEGERS = frozenset(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+_DECLARED_TYPES = {**dict.fromkeys("FG", _FLOATS), "I": {"int32", "int64"}, "T": {*_FLOATS, *_INTEGERS, "bool"}}
 
 
 class FormalInput(NamedTuple):
@@ -26,7 +34,7 @@ class FormalInput(NamedTuple):
 class Schema(NamedTuple):
     """What the importer needs of an `OpSchema`, whose every property would be converted from C++ on each access."""
 
-    original: defs.OpSchema
+    original: defs.OpSchema | None  # None if ONNX has none
     inputs: tuple[FormalInput, ...]
     input_counts: range
     output_type_variables: tuple[str, ...]
@@ -66,19 +74,55 @@ def _summarised(schema: defs.OpSchema) -> Schema:
     )
 
 
+def declared_schema(signature: str, attributes: Mapping[str, Any]) -> Schema:
+    """Make a schema from a signature such as "x:F axes:I? -> y:F", where F and G are floats, I is indices and T is any.
+
+    Each of `attributes` is a default value, or the type of a required attribute, or `type | None` for an optional one.
+    """
+
+    def formal(text: str) -> FormalInput:
+        name, letter = text.removesuffix("?").split(":")
+        types = frozenset(f"tensor({name})" for name in _DECLARED_TYPES.get(letter, ()))
+        return FormalInput(name, letter, types, is_optional=text.endswith("?"), is_homogeneous=True)
+
+    def counts(formals: Sequence[FormalInput]) -> range:
+        return range(sum(not each.is_optional for each in formals), len(formals) + 1)
+
+    inputs, outputs = (tuple(map(formal, side.split())) for side in signature.split("->"))
+    codes: dict[Any, int] = {
+        float: AttributeProto.FLOAT,
+        list[float]: AttributeProto.FLOATS,
+        list[int]: AttributeProto.INTS,
+        list[int] | None: AttributeProto.INTS,
+    }
+    defaults = {name: helper.make_attribute(name, value) for name, value in attributes.items() if value not in codes}
+    types = {name: defaults[name].type if name in defaults else codes[value] for name, value in attributes.items()}
+    required = tuple(name for name, value in attributes.items() if value in codes and not isinstance(value, UnionType))
+    variables = tuple(each.type_variable for each in outputs)
+    return Schema(None, inputs, counts(inputs), variables, counts(outputs), types, defaults, required)
+
+
 @cache
 def _onnx_type(dtype: DType) -> str:
     return f"tensor({_ONNX_TYPE_NAMES.get(dtype.name, dtype.name)})"
 
 
 def find_schema(node: NodeProto, opset: int, where: str) -> Schema:
+    opset = max(opset, _EARLY.get(node.op_type, opset))
     try:
         schema = _schema(node.op_type, opset)
     except defs.SchemaError as error:
         raise ModelError(f"opset {opset} has no such operator", where=where, fix="export with a later opset") from error
+    if opset < OLDEST_OPSET and defs.get_schema(node.op_type, OLDEST_OPSET).since_version > opset:
+        cause = f"its form in opset {opset} is not supported"
+        fix = f"export with opset {OLDEST_OPSET} or later, or convert the model with onnx.version_converter"
+        raise ModelError(cause, where=where, fix=fix)
+    return schema
+
+
+def check_outputs(schema: Schema, node: NodeProto, where: str) -> None:
     if len(node.output) not in schema.output_counts:
         raise ModelError(f"it cannot have {len(node.output)} outputs", where=where)
-    return schema
 
 
 def check_inputs(schema: Schema, arguments: Sequence[Tensor | None], where: str) -> None:

@@ -16,8 +16,8 @@ from burnish.compiler.ir.expr import Expr, Tensor, cast, const, op, select, valu
 from burnish.compiler.ir.index import Shape
 from burnish.compiler.ir.scalars import BOOL
 
-# With the opset that added each. "max" and "min" came in 18, but exporters write them at 16 and onnxruntime runs that.
-_REDUCTIONS = {"none": 7, "add": 16, "mul": 16, "max": 16, "min": 16, "mean": 29}
+# With the first opset of each. ONNX added "max" and "min" in 18, but onnxruntime takes them in 16 too.
+_REDUCTIONS = {"none": 1, "add": 16, "mul": 16, "max": 16, "min": 16, "mean": 29}
 
 
 def _scattered(node: Context, x: Tensor, place: Callable[[Shape], Shape], updates: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """The table of operator definitions. Each takes a `Context` and the node's inputs, with None for an omitted one."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from burnish.compiler.frontend.schema import Schema, declared_schema
 from burnish.compiler.ir.expr import Tensor
 
 Definition: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
@@ -10,6 +11,17 @@ D = TypeVar("D", bound=Definition)
 
 OPERATORS: dict[str, Definition] = {}
 KEEPS_HALVES: set[str] = set()
+
+
+class Nonstandard(NamedTuple):
+    """An operator in the standard domain for which ONNX has no schema."""
+
+    schema: Schema
+    definition: Definition
+    last_opset: int | None  # later ones have an operator of ONNX's by this name
+
+
+NONSTANDARD: dict[str, Nonstandard] = {}
 
 
 def operator(*op_types: str, keeps_halves: bool = False) -> Callable[[D], D]:
@@ -26,3 +38,18 @@ def operator(*op_types: str, keeps_halves: bool = False) -> Callable[[D], D]:
         return definition
 
     return enter
+
+
+def nonstandard(op_type: str, signature: str, last_opset: int | None = None, **attributes: Any) -> Callable[[D], D]:
+    """Register a definition along with its schema, for which see `declared_schema`."""
+
+    def enter(definition: D) -> D:
+        NONSTANDARD[op_type] = Nonstandard(declared_schema(signature, attributes), definition, last_opset)
+        return definition
+
+    return enter
+
+
+def find_nonstandard(kind: str, opset: int) -> Nonstandard | None:
+    entry = NONSTANDARD.get(kind)
+    return entry if entry and opset <= (entry.last_opset or opset) else None
