@@ -465,7 +465,7 @@ IMAGE = normal(1, 2, 4, 4)
         ("DepthToSpace", [IMAGE], [], {"blocksize": 0}, "at least 1"),
         ("Det", [normal(2, 3)], [], {}, "square"),
         ("DFT", [normal(1, 4, 3)], [], {}, "must be 1 or 2"),
-        ("Dropout", [IMAGE], [np.float32(0.5), np.True_], {}, "evaluation mode"),
+        ("Dropout", [IMAGE], [np.float32(1), np.True_], {}, "less than 1"),
         ("Einsum", [IMAGE], [], {"equation": "ab->a"}, "rank 4"),
         ("Einsum", [IMAGE], [], {"equation": "a..b"}, "malformed"),
         ("Einsum", [IMAGE], [], {"equation": "abcd->e"}, "in an input too"),

@@ -29,6 +29,11 @@ class Branch:
     results: Sequence[Tensor]
 
 
+def require_that(node: Context, condition: Expr, cause: str) -> None:
+    """Require a condition that may depend on data."""
+    node.require(node.index(cast(condition, INT64), "condition") - 1, cause)
+
+
 def make_branch(node: Context, condition: Expr, body: Callable[[], Sequence[Tensor]]) -> Branch:
     builder = node.builder
     region = ControlRegion(builder.region, condition=node.compute((), lambda _: condition))
@@ -138,8 +143,7 @@ class _Loop:
         node, runs = self.node, value_of(self.region.count) > 0
         if self.region.condition is not None:
             runs = runs & node.scalar(self.initial[0], "condition")
-        margin = node.index(cast(runs, INT64), "condition") - 1
-        node.require(margin, "it ran no iteration, and so a result has another rank than it would have after one")
+        require_that(node, runs, "it ran no iteration, and so a result has another rank than it would have after one")
         return node.compute([0 if self.varies(n) else n for n in update.shape], lambda _: const(0, update.dtype))
 
     def start(self) -> None:

@@ -125,6 +125,11 @@ def one_hot(node: Context, indices: Tensor, depth: Tensor, values: Tensor) -> Te
     return node.compute((*indices.shape[:axis], classes, *indices.shape[axis:]), element)
 
 
+@operator("Identity", "OptionalGetElement", keeps_halves=True)
+def identity(node: Context, x: Tensor) -> Tensor:
+    return x
+
+
 @operator("OptionalHasElement", keeps_halves=True)
 def has_element(node: Context, x: Tensor | None = None) -> Tensor:
     return filled(node, (), x is not None, BOOL)

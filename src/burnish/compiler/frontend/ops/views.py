@@ -7,9 +7,9 @@ from itertools import accumulate
 from burnish.compiler.frontend.builder import SMALL_CONSTANT
 from burnish.compiler.frontend.context import Context, Piece
 from burnish.compiler.frontend.extents import total_extent
-from burnish.compiler.frontend.ops.arguments import choice, divided, one_number, positive, require_rank
+from burnish.compiler.frontend.ops.arguments import choice, divided, positive, require_rank
 from burnish.compiler.frontend.ops.broadcast import at, broadcast_shape
-from burnish.compiler.frontend.ops.sources import filled, requested_shape
+from burnish.compiler.frontend.ops.sources import requested_shape
 from burnish.compiler.frontend.ops.table import operator
 from burnish.compiler.ir.expr import Expr, Operand, Tensor, combined, guard, inside, op, select, value_of
 from burnish.compiler.ir.index import (
@@ -24,7 +24,6 @@ from burnish.compiler.ir.index import (
     product,
     unflatten,
 )
-from burnish.compiler.ir.scalars import BOOL
 
 
 def replaced(values: Shape, axis: int, *new: Index) -> Shape:
@@ -64,19 +63,6 @@ def padded(node: Context, x: Tensor, before: Sequence[Index], after: Sequence[In
     if all(amount == 0 for amount in (*before, *after)):
         return x
     return node.compute([sum(parts) for parts in zip(x.shape, before, after, strict=True)], element)
-
-
-@operator("Identity", "OptionalGetElement", keeps_halves=True)
-def identity(node: Context, x: Tensor) -> Tensor:
-    return x
-
-
-@operator("Dropout", keeps_halves=True)
-def dropout(node: Context, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None) -> list[Tensor]:
-    is_training = training is not None and one_number(node, training, "training_mode")
-    if is_training and (ratio is None or one_number(node, ratio, "ratio")):
-        node.fail("in training mode it is random", "export the model in evaluation mode")
-    return [x, filled(node, x.shape, 1, BOOL if node.opset >= 10 else x.dtype)]
 
 
 @operator("Reshape", keeps_halves=True)
