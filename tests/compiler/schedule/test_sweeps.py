@@ -17,6 +17,7 @@ from burnish.options import Options
 from burnish.records.describe import describe
 from burnish.target import find_target
 
+SLOW = pytest.mark.slow
 LENGTHS = (1, 2, 15, 16, 17, 41, 160, 161, 700, 3000)  # around a block, the counting sort's limits and a full list
 
 
@@ -98,6 +99,7 @@ def test_keys_may_span_their_whole_type(dtype):
         assert_same(session.run(None, {"x": values, "y": normal(count)}), [values[order], order])
 
 
+@SLOW
 def test_a_million_floats_are_sorted_in_memory_like_their_own():
     model = parse("g (float[1000000] x) => (y, i) { y, i = TopK(x, k) }", k=np.int64([10**6]))
     (kernel,) = [kernel for kernel in plan(model, Options()).kernels if kernel.family == "sort"]
@@ -108,7 +110,7 @@ def test_a_million_floats_are_sorted_in_memory_like_their_own():
     assert_same(burnish.compile(model).session().run(None, {"x": x}), [x[order], order], tolerance=0)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [n if n in (0, 4, 8, 9, 11) else pytest.param(n, marks=SLOW) for n in range(12)])
 def test_a_scan_adds_in_order_under_any_schedule(seed):
     axis, reverse, exclusive = seed % 3, seed // 3 % 2, seed // 6
     shape = "a, b, c" if seed % 2 else "11, 9, 75"
@@ -120,7 +122,7 @@ def test_a_scan_adds_in_order_under_any_schedule(seed):
     assert_same(run_guarded(model, feeds, random_scheduler(seed)), reference(model, feeds), tolerance=0)
 
 
-@pytest.mark.parametrize("backend", ["native", "c"])
+@pytest.mark.parametrize("backend", ["native", pytest.param("c", marks=SLOW)])
 def test_sweeps_among_views_and_other_layouts(backend):
     text = """g (float[1, 8, h, 12] x) => (sums, best, where, ramp) {
         c = Conv(x, w)  sums = CumSum<reverse=1>(c, last)
@@ -151,7 +153,7 @@ def test_sweeps_are_printed_and_described():
     ]
 
 
-@pytest.mark.slow
+@SLOW
 def test_the_tuner_accepts_every_scan_and_leaves_sorts_alone(tmp_path):
     text = "g (float[n, 70] x) => (y, i) { s = CumSum(x, axis)  y, i = TopK(s, k) }"
     model = parse(text, axis=np.int64(0), k=np.int64([3]))

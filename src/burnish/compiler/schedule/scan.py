@@ -18,7 +18,7 @@ from burnish.compiler.schedule.nest import NestSchedule
 from burnish.compiler.schedule.sizes import TASK_WORK, decide_lanes
 from burnish.target import Target
 
-MOST_VECTORS = 4  # independent totals, which hide the adder's latency
+MOST_VECTORS = 8  # independent totals hide the adder's latency, and a wide tile reads longer runs of memory
 
 
 def decide(stage: Stage, scan: PrefixScan, target: Target, decider: Decider) -> NestSchedule:
