@@ -112,6 +112,12 @@ def _bind_unsuited(make):
     session.run_with_iobinding(binding)
 
 
+def _cancel(make):
+    options = onnxruntime.RunOptions()
+    options.terminate = True
+    make(MODEL).run(None, FEED, options)
+
+
 def _text(body):
     return parse(f"g (float[n] x, int64[m] i) => (float[k] y) {{ {body} }}", s=[3, 5]).SerializeToString()
 
@@ -132,6 +138,7 @@ MISTAKES = {
     "index": lambda make: make(_text("y = Gather(x, i)")).run(None, VECTORS),
     "broadcast": lambda make: make(_text("f = Cast<to=1>(i) y = Add(x, f)")).run(None, VECTORS),
     "missing input, async": lambda make: make(MODEL).run_async(None, {}, print, None),
+    "cancelled": _cancel,
     "binding": _bind_unsuited,
     "buffer": lambda make: make(MODEL).io_binding().bind_output("y", buffer_ptr=64),
 }

@@ -169,6 +169,11 @@ def test_mistakes_give_onnxruntimes_own_errors_and_no_warning(compiler):
         assert caught.type is kind
     session = onnxruntime.InferenceSession(MODEL)
     compiler.finish()
+    cancelled = onnxruntime.RunOptions()
+    cancelled.terminate = True
+    with pytest.raises(status.Fail, match="terminate"):
+        session.run(None, FEED, cancelled)
+    assert session._sess._onnxruntime is None  # A cancelled run is not tried again.
     for feed, kind in [({}, ValueError), ({"x": normal(3, 5)}, status.InvalidArgument)]:
         with pytest.raises(kind) as caught:
             session.run(None, feed)
@@ -234,6 +239,17 @@ def test_options_that_only_onnxruntime_can_follow(compiler, tmp_path):
     session.run(None, FEED)
     with open(session.end_profiling()) as profile:
         assert "FusedGemm" in profile.read() and "profile" in session.fallback_reason
+
+
+def test_a_model_that_can_be_read_only_once_is_left_to_onnxruntime():
+    def outcome(make):
+        reading, writing = os.pipe()
+        os.write(writing, MODEL)
+        os.close(writing)
+        with open(reading):
+            return make(f"/dev/fd/{reading}").run(None, FEED)
+
+    assert_same(outcome(onnxruntime.InferenceSession), outcome(ORIGINAL))
 
 
 def test_a_session_that_only_writes_the_optimised_model_is_not_compiled(compiler, tmp_path):

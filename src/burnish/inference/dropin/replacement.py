@@ -12,7 +12,8 @@ from typing import Any
 from burnish.errors import OptionError
 from burnish.inference.binding import IOBinding
 from burnish.inference.dropin.errors import binding_names, status_names, translating
-from burnish.inference.dropin.session import DropInSession, Onnxruntime
+from burnish.inference.dropin.leaving import Onnxruntime
+from burnish.inference.dropin.session import DropInSession
 from burnish.inference.dropin.switch import Switch
 from burnish.inference.dropin.watching import WATCHED_METHODS, watched
 

@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from functools import cache, partial
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,9 @@ from burnish.inference.deferred import DeferredSession
 from burnish.inference.description import ModelMetadata, NodeArg, tensor_type
 from burnish.inference.dropin import installation
 from burnish.inference.dropin.errors import MissingInputError
-from burnish.inference.dropin.switch import Source, Switch
+from burnish.inference.dropin.leaving import Onnxruntime, accelerator_in_use, accelerators, names_devices, obstacle
+from burnish.inference.dropin.source import Source
+from burnish.inference.dropin.switch import Switch
 from burnish.inference.dropin.watching import check_run_options, read_session_options
 from burnish.inference.feeds import DeclaredInput, Feed, declare_input
 from burnish.inference.notices import warn
@@ -25,17 +26,6 @@ from burnish.inference.session import InferenceSession
 from burnish.inference.settings import CPU_PROVIDER, Providers, SessionOptions, check_providers
 from burnish.inference.values import OrtValue
 from burnish.runtime.signature import DTYPE_CODES
-
-# The CPU's build lists Azure's too, which only adds operators. Many programs ask for all that is listed.
-_CPU_PROVIDERS = {CPU_PROVIDER, "AzureExecutionProvider"}
-
-
-@dataclass(frozen=True, slots=True)
-class Onnxruntime:
-    """The real package, with the classes that it had before `install`."""
-
-    module: ModuleType
-    session_class: type[Any]
 
 
 class _Computed:
@@ -53,7 +43,7 @@ class DropInSession(InferenceSession):
 
     - With fallback off, it is a plain session of burnish's.
     - With fallback on, `_sess` is a `Switch` between the two engines.
-    - One that is *left to onnxruntime* has onnxruntime's attributes, and `session_class` gives it its methods.
+    - One that is *left to onnxruntime* has onnxruntime's attributes, and replacement.py gives it its methods.
     """
 
     _real: Onnxruntime | None = None  # None where burnish supplies the module
@@ -80,17 +70,14 @@ class DropInSession(InferenceSession):
         def open_onnxruntime(model: object) -> Any:
             return real.session_class(model, sess_options, providers, provider_options, **kwargs)
 
-        installed = installation.current()
-        fallback = not installed or installed.fallback
-        reason = _obstacle(real, path_or_bytes, sess_options) if fallback else None
-        reason = reason if installed else "burnish has been uninstalled"
-        wanted = _accelerators(real, providers)
-        is_special = getattr(sess_options, "has_providers", bool)() or _writes_model(sess_options)
-        opened = open_onnxruntime(path_or_bytes) if reason or wanted or is_special else None
-        if opened and (reason := reason or _accelerator_in_use(real, opened, wanted)):
+        fallback = not (installed := installation.current()) or installed.fallback
+        reason = obstacle(real, path_or_bytes, sess_options) if fallback else None
+        wanted = accelerators(real, providers)
+        needs_onnxruntime = reason or wanted or names_devices(sess_options) or _writes_model(sess_options)
+        opened = open_onnxruntime(path_or_bytes) if needs_onnxruntime else None
+        if opened and (reason := reason or accelerator_in_use(real, opened, wanted)):
             self._leave_to(opened, reason)
             return
-
         try:
             settings = read_session_options(sess_options)
         except OptionError as error:
@@ -99,12 +86,12 @@ class DropInSession(InferenceSession):
             self._leave_to(opened or open_onnxruntime(path_or_bytes), str(error))
             warn(f"{self._model_path or 'a model in memory'} stays on onnxruntime: {error}")
             return
-        settings.optimized_model_filepath = ""  # onnxruntime has written it.
-        # Quantisers and optimisers make a session only to have that file written, so compiling waits for its first use.
-        is_postponed = _writes_model(sess_options)
+
+        # Quantisers and optimisers make a session only to have a file written, so compiling waits for its first use.
+        is_postponed, settings.optimized_model_filepath = _writes_model(sess_options), ""
         if fallback:
-            source = Source(path_or_bytes if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes))
-            self._sess = Switch(source, partial(DeferredSession, sess_options=settings, **kwargs), open_onnxruntime)
+            open_deferred = partial(DeferredSession, sess_options=settings, **kwargs)
+            self._sess = Switch(Source(path_or_bytes), open_deferred, open_onnxruntime)
             self._sess.adopt(opened)
             self._describe_as(opened if is_postponed else self._sess.start())
         elif is_postponed:
@@ -175,7 +162,7 @@ class DropInSession(InferenceSession):
 
     def set_providers(self, providers: Providers | None = None, provider_options: Any = None) -> None:
         """Start again if the list names an accelerator. Otherwise the session stays on the CPU."""
-        if self._real and _accelerators(self._real, providers):
+        if self._real and accelerators(self._real, providers):
             model = self._model_path or self._model_bytes
             DropInSession.__init__(self, model, self._sess_options_initial, providers, provider_options)
         else:
@@ -199,27 +186,3 @@ def _declared(argument: NodeArg, optional: bool) -> DeclaredInput:
 
 def _writes_model(options: object) -> bool:
     return bool(getattr(options, "optimized_model_filepath", ""))
-
-
-def _obstacle(real: Onnxruntime, model: object, options: Any) -> str | None:
-    """Why these arguments are better left to onnxruntime, if they are. It also has the errors for the wrong ones."""
-    if not isinstance(model, str | os.PathLike | bytes) or not isinstance(options, real.module.SessionOptions | None):
-        return "the arguments are not those of onnxruntime"
-    if options and options.enable_profiling:
-        return "the session's options ask for a profile of onnxruntime's nodes"
-    return None
-
-
-def _accelerators(real: Onnxruntime, providers: object) -> set[str]:
-    """The providers in the list that this build of onnxruntime has, other than the CPU's."""
-    entries = providers if isinstance(providers, list | tuple) else ()
-    names = [entry[0] if isinstance(entry, tuple) and entry else entry for entry in entries]
-    return {name for name in real.module.get_available_providers() if name in names} - _CPU_PROVIDERS
-
-
-def _accelerator_in_use(real: Onnxruntime, session: Any, wanted: set[str]) -> str | None:
-    """A build for GPUs lists its providers even on a machine that has none. Its session then drops them."""
-    in_use = set(session.get_providers())
-    dropped = set(real.module.capi._pybind_state.get_available_providers()) - in_use
-    names = (wanted | in_use) - dropped - _CPU_PROVIDERS
-    return f"the session asks for {', '.join(sorted(names))}" if names else None

@@ -2,14 +2,13 @@
 
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from burnish.compiler.frontend.content import ModelContent, read_content
-from burnish.errors import BurnishError, ModelError
+from burnish.errors import BurnishError, CancelledError, ModelError
 from burnish.inference.deferred import CompilationNeeded, CompileJob, DeferredSession
 from burnish.inference.dropin.background import QUEUE
+from burnish.inference.dropin.source import Source
 from burnish.inference.dropin.watching import check_run_options
 from burnish.inference.feeds import Feed
 from burnish.inference.notices import warn
@@ -20,42 +19,6 @@ COMPILING_REASON = "burnish is compiling the model in the background"
 
 # Sessions of onnxruntime's that came through a fork. Freeing one would wait for threads that this process lacks.
 _inherited: list[object] = []
-
-
-class Source:
-    """The model as it was when the session was made. The program may then delete the file, or write another there."""
-
-    def __init__(self, given: str | bytes) -> None:
-        self.name = "a model in memory" if isinstance(given, bytes) else given
-        self._given = given if isinstance(given, bytes) else os.path.abspath(given)
-        self._state = self._file_state()
-        self._content: ModelContent | None = None
-        self._data: Callable[[], bytes | memoryview | None] = lambda: None
-
-    def read(self) -> ModelContent:
-        if not self._content:
-            self._content = read_content(self._given)
-            assert self._content
-            if isinstance(self._content.data, memoryview):
-                self._data = weakref.ref(self._content.data)
-        return self._content
-
-    def release(self) -> None:
-        """Keep the file's bytes only for as long as burnish's session does, which is if it may need a variant."""
-        self._content = None
-
-    def for_onnxruntime(self) -> str | bytes | None:
-        """The path if the file is unchanged, since external data is found through it; or else the bytes, if known."""
-        if self._file_state() == self._state:
-            return self._given
-        return None if (data := self._data()) is None else bytes(data)
-
-    def _file_state(self) -> tuple[int, ...] | None:
-        try:
-            status = None if isinstance(self._given, bytes) else os.stat(self._given)
-        except (OSError, ValueError):
-            return None
-        return status and (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 class Switch:
@@ -125,8 +88,7 @@ class Switch:
         except CompilationNeeded as needed:
             job, failure = needed.job, None
         except Exception as error:
-            is_cancelled = getattr(run_options, "terminate", False)
-            if is_cancelled or not (reference or self._source.for_onnxruntime()):
+            if isinstance(error, CancelledError) or not (reference or self._source.for_onnxruntime()):
                 raise
             job, failure = None, _describe(error)
         # If the feed is at fault, this raises just what the program would have got from onnxruntime.
