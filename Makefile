@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 SUITE_VENV ?= .venv-suite
+APPLICATIONS_VENV ?= .venv-applications
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-all lint benchmark benchmark-compile benchmark-tuning
+.PHONY: demo test test-all lint applications benchmark benchmark-compile benchmark-tuning
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/demo.py
@@ -20,6 +21,10 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# The applications have their own environment, and fetch models, so CI does not run them.
+applications: $(APPLICATIONS_VENV)/.applications
+	$(APPLICATIONS_VENV)/bin/python applications/run.py $(ARGS)
+
 # Exporting the suite needs PyTorch, so it has an environment of its own.
 benchmark: $(SUITE_VENV)/.suite
 	$(SUITE_VENV)/bin/python benchmarks/run.py $(ARGS)
@@ -34,4 +39,9 @@ benchmark-tuning: $(SUITE_VENV)/.suite
 $(VENV)/.dev $(SUITE_VENV)/.suite: pyproject.toml
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install -q -e ".[$(subst .,,$(@F))]"
+	touch $@
+
+$(APPLICATIONS_VENV)/.applications: pyproject.toml applications/requirements.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q --prefer-binary -e ".[onnxruntime]" -r applications/requirements.txt
 	touch $@
