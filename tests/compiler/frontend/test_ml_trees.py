@@ -2,11 +2,15 @@
 
 import numpy as np
 import pytest
+from guarded import random_scheduler, run_guarded
 from ml_models import COMPARISONS, grid_samples, ml_model, random_trees, rows_of
 from models import assert_same, check, reference
 
 import burnish
 from burnish.compiler.frontend.ops.ml import tree_kernels, tree_tables
+from burnish.compiler.ir.index import size_at
+from burnish.compiler.pipeline import plan
+from burnish.options import Options
 
 COLUMNS = 5
 
@@ -74,7 +78,7 @@ def test_boosting_with_a_tree_for_each_class(dtype):
     check(model, *feeds(random, dtype))
 
 
-@pytest.mark.parametrize("classes", [2, 3, slow(20)])
+@pytest.mark.parametrize("classes", [2, 4, slow(20)])
 def test_tied_votes_of_a_forest_are_decided_as_in_onnxruntime(classes):
     random = np.random.default_rng(classes)
 
@@ -82,7 +86,10 @@ def test_tied_votes_of_a_forest_are_decided_as_in_onnxruntime(classes):
         votes = np.eye(classes)[random.integers(classes)] / 20  # in float32, ten of these exceed a half
         return dict(enumerate(votes[:1] if classes == 2 else votes))
 
-    check(classifier(random, [5] * 20, weights, list(range(10, 10 + classes))), *feeds(random, batches=(15, 335)))
+    model = classifier(random, [5] * 20, weights, list(range(10, 10 + classes)))
+    session = burnish.compile(model).session()
+    for feed in feeds(random, batches=(15, 335)):
+        assert_same(session.run(None, feed), reference(model, feed), tolerance=0)
 
 
 def test_a_class_that_got_no_weight_is_not_chosen():
@@ -135,6 +142,26 @@ def test_in_c_and_in_several_chunks(monkeypatch):
     monkeypatch.setattr(tree_kernels, "MOST_CHUNK_BLOCKS", 2)
     random = np.random.default_rng(6)
     check(regressor(random, [40, 3], lambda _: {0: random.normal()}), *feeds(random, batches=[85]), backends="c")
+
+
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 12))])
+def test_random_schedules_against_guard_pages(seed):
+    random = np.random.default_rng(seed)
+    dtype, targets = (np.float64 if seed % 3 == 1 else np.float32), 1 + seed % 4
+
+    def weights(tree):
+        return {target: random.normal() for target in (range(targets) if seed % 5 < 3 else [tree % targets])}
+
+    model = regressor(random, random.integers(45, size=9), weights, targets, rows_of(COLUMNS, dtype))
+    (feed,) = feeds(random, dtype, [35])
+    assert_same(run_guarded(model, feed, random_scheduler(seed)), reference(model, feed))
+
+
+def test_working_memory_does_not_grow_with_trees_times_rows():
+    random = np.random.default_rng(8)
+    graph = plan(regressor(random, [3] * 500, lambda _: {0: random.normal()}), Options()).graph
+    rows = dict.fromkeys(graph.symbols, 10**6)
+    assert max(size_at(stage.output.size, rows) for stage in graph.stages) <= 2 * 10**6
 
 
 def ladder(levels, **changes):
