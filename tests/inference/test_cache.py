@@ -107,23 +107,23 @@ def test_external_data_is_part_of_the_content(tmp_path, compilations):
 
 
 def test_a_hit_can_compile_later_from_another_working_folder(tmp_path, monkeypatch):
-    model = parse("g (float[2, 8] x, int64[1] s) => (float[] y) { a = Add(x, w)\n y = Reshape(a, s) }", w=normal(8))
+    model = parse("g (float[2, 8] x, int64[1] s) => (float[] y) { a = Add(x, w)\n y = ReduceSum(a, s) }", w=normal(8))
     onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="w", size_threshold=0)
     monkeypatch.chdir(tmp_path)
     miss, hit = (burnish.InferenceSession("model.onnx") for _ in range(2))
     monkeypatch.chdir(tmp_path / "cache")
-    assert_same(hit.run(None, {"x": X, "s": [16]}), [(X + normal(8)).reshape(16)])
+    assert_same(hit.run(None, {"x": X, "s": [0]}), [(X + normal(8)).sum(0, keepdims=True)])
     for fact in ("get_inputs", "get_outputs", "get_modelmeta"):
         assert getattr(hit, fact)() == getattr(miss, fact)()
 
 
 def test_a_live_session_does_not_mix_old_and_new_external_data(tmp_path):
-    model = parse("g (float[2, 8] x, int64[1] s) => (float[] y) { a = Add(x, w)\n y = Reshape(a, s) }", w=normal(8))
+    model = parse("g (float[2, 8] x, int64[1] s) => (float[] y) { a = Add(x, w)\n y = ReduceSum(a, s) }", w=normal(8))
     onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="w", size_threshold=0)
     session = burnish.InferenceSession(tmp_path / "model.onnx")
-    session.run(None, {"x": X, "s": [16]})
+    session.run(None, {"x": X, "s": [0]})
     (tmp_path / "w").write_bytes(normal(9).tobytes())
-    assert_same(session.run(None, {"x": X, "s": [16]}), [(X + normal(8)).reshape(16)])
+    assert_same(session.run(None, {"x": X, "s": [0]}), [(X + normal(8)).sum(0, keepdims=True)])
     with pytest.raises(burnish.ModelError, match="external data 'w' has changed"):
         session.run(None, {"x": X, "s": [-1]})
 
@@ -164,13 +164,13 @@ def test_editing_the_package_changes_the_key(tmp_path, monkeypatch):
 
 
 def test_processes_share_one_compilation_and_a_hit_needs_no_compiler(tmp_path):
-    onnx.save(parse("g (float[6] x, int64[2] s) => (float[] y) { y = Reshape(x, s) }"), tmp_path / "model.onnx")
+    onnx.save(parse("g (float[2, 3] x, int64[1] s) => (float[] y) { y = ReduceSum(x, s) }"), tmp_path / "model.onnx")
     program = """if True:
         import sys, burnish
         session = burnish.InferenceSession(sys.argv[1])
         print(flush=True)
         input()
-        shape = session.run(None, {"x": [0.0] * 6, "s": [2, 3]})[0].shape
+        shape = session.run(None, {"x": [[0.0] * 3] * 2, "s": [0]})[0].shape
         print(shape, bool({"onnx", "llvmlite", "burnish.compiler.pipeline"} & sys.modules.keys()))
     """
     burnish.InferenceSession(tmp_path / "model.onnx")  # leaves the demand for `s`
@@ -179,7 +179,7 @@ def test_processes_share_one_compilation_and_a_hit_needs_no_compiler(tmp_path):
         racer.stdout.readline()
     for racer in racers:
         print(file=racer.stdin, flush=True)
-    assert sorted(racer.communicate()[0] for racer in racers) == ["(2, 3) False\n", "(2, 3) True\n"]
+    assert sorted(racer.communicate()[0] for racer in racers) == ["(1, 3) False\n", "(1, 3) True\n"]
 
 
 def test_a_damaged_entry_is_rebuilt(libraries, compilations):

@@ -19,6 +19,7 @@ from burnish.errors import UnderspecifiedError, UnsuitedShapesError
 from burnish.inference import variants
 
 RESHAPE = "g (float[N, 6] x, int64[2] s) => (float[?, ?] y) { r = Relu(x)\n y = Reshape(r, s) }"
+SUM = "g (float[N, 3, 2] x, int64[1] axes) => (float[] y) { y = ReduceSum(x, axes) }"  # a variant for each axis
 SCALE = "g (float[N, 300] x, float[300] w) => (float[N, 300] y) { y = Mul(x, w) }"
 
 
@@ -52,6 +53,11 @@ def open_session(model, *arguments, **keywords):
 
 def agree(session, model, **feed):
     assert_same(session.run(None, feed), reference(model, feed))
+
+
+def check_sum(session, axis, seed=0):
+    x = normal(2, 3, 2, seed=seed)
+    assert_same(session.run(None, {"x": x, "axes": [axis]}), [x.sum(axis, keepdims=True)])
 
 
 def described_model():
@@ -156,11 +162,11 @@ def test_options_reach_the_compiler(compiled):
     options = burnish.SessionOptions()
     options.intra_op_num_threads = 3
     options.add_free_dimension_override_by_name("N", 2)
-    session = open_session(parse(RESHAPE), options)
+    session = open_session(parse(SUM), options)
     options.add_free_dimension_override_by_name("N", 4)  # too late for that session
-    with pytest.raises(burnish.InputError, match=r"input 'x': expected float32\[2, 6\], got float32\[4, 6\]"):
-        session.run(None, {"x": normal(4, 6), "s": [3, -1]})
-    assert session.run(None, {"x": normal(2, 6), "s": [3, -1]})[0].shape == (3, 4)
+    with pytest.raises(burnish.InputError, match=r"input 'x': expected float32\[2, 3, 2\], got float32\[4, 3, 2\]"):
+        session.run(None, {"x": normal(4, 3, 2), "axes": [0]})
+    check_sum(session, 0)
     assert [(call.threads, call.dims) for call in compiled] == [(3, {"N": 2})]
 
 
@@ -196,17 +202,24 @@ def test_one_library_serves_every_size(compiled):
     assert len(compiled) == 1
 
 
-def test_compiles_once_for_each_value_that_decides_a_shape(compiled):
+def test_compiles_once_for_each_axis_but_not_for_each_size(compiled):
     model = parse("""g (float[N, 6] x, int64[2] s, int64[1] axes, float gain) => (float[] y) {
         r = Reshape(x, s)
         t = ReduceSum(r, axes)
         y = Mul(t, gain)
     }""")
-    session, shape = open_session(model), np.zeros(2, np.int64)
-    for run, (rows, axis) in enumerate([(3, 0), (2, 0), (3, 1), (3, 0), (2, 0)]):
-        shape[:] = rows, -1  # in place: the session must not have kept this array
-        agree(session, model, x=normal(run + 1, 6), s=shape, axes=np.array([axis]), gain=np.array(run, np.float32))
-    assert [set(call.values) for call in compiled] == [{"s", "axes"}] * 3
+    session, axes = open_session(model), np.zeros(1, np.int64)
+    for run, (rows, axis) in enumerate([(3, 0), (2, 0), (3, 1), (3, 0), (2, 1)]):
+        axes[:] = axis  # in place: the session must not have kept this array
+        agree(session, model, x=normal(run + 1, 6), s=np.array([rows, -1]), axes=axes, gain=np.array(run, np.float32))
+    assert [set(call.values) for call in compiled] == [{"axes"}] * 2
+
+
+def test_a_list_of_sizes_of_free_length_compiles_once_for_each_length(compiled):
+    session = open_session(model := parse(RESHAPE.replace("int64[2]", "int64[?]").replace("float[?, ?]", "float[]")))
+    for rows, sizes in [(2, [3, -1]), (5, [-1, 2]), (4, [2, 2, -1]), (3, [3, 1, 6])]:
+        agree(session, model, x=normal(rows, 6), s=np.array(sizes))
+    assert len(compiled) == 2
 
 
 def test_compiles_for_each_rank_when_the_rank_is_unknown(compiled):
@@ -249,27 +262,29 @@ def test_takes_the_odd_feeds_that_onnxruntime_does(change):
 
 def test_keeps_only_the_recent_variants(compiled, monkeypatch):
     monkeypatch.setattr(variants, "MOST_VARIANTS", 2)
-    session = open_session(parse(RESHAPE))
+    session = open_session(parse(SUM))
     with pytest.warns(UserWarning, match="compiles it again") as caught:
-        for rows in (1, 2, 1, 3, 1, 2):
-            session.run(None, {"x": normal(1, 6), "s": [rows, -1]})
-    assert [call.values["s"][0] for call in compiled] == [1, 2, 3, 2]
+        for axis in (0, 1, 0, 2, 0, 1):
+            check_sum(session, axis)
+    assert [call.values["axes"][0] for call in compiled] == [0, 1, 2, 1]
     assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_does_not_compile_for_the_contents_of_data(compiled):
-    text = "g (int64[%s] data) => (float[] y) { top = ReduceMax(data)\n y = ConstantOfShape(top) }"
+    text = "g (int64[%s] data, float[2, 3] x) => (float[] y) { low = ReduceMin(data)\n y = ReduceSum(x, low) }"
     with pytest.raises(burnish.ModelError, match=r"input 'data'.* 1000 elements"):
         open_session(parse(text % 1000))
     with warnings.catch_warnings(action="error"):
         session = open_session(parse(text % "N"))
     with pytest.raises(burnish.ModelError, match=r"input 'data'.* 1000 elements"):
-        session.run(None, {"data": np.arange(1000)})
+        session.run(None, {"data": np.arange(1000), "x": normal(2, 3)})
     assert not compiled
 
 
 def test_warns_at_once_of_data_that_may_outgrow_the_limit():
-    text = "g (int64[1, N] mask) => (float[] y) { n = ReduceSum<keepdims = 0>(mask, axes)\n y = ConstantOfShape(n) }"
+    text = """g (int64[1, N] mask, float[2, 3] x) => (float[] y) {
+        n = ReduceSum<keepdims = 0>(mask, axes)  y = ReduceSum(x, n)
+    }"""
     with pytest.warns(UserWarning, match="input 'mask'.* over 256 elements") as caught:
         open_session(parse(text, axes=np.array([1])))
     assert [warning.filename for warning in caught] == [__file__]
@@ -375,52 +390,51 @@ def test_old_models_have_no_overridable_initializers():
     ],
 )
 def test_wrong_inputs_are_refused_before_compiling(compiled, change, message):
-    model = parse("g (float[N, 6] a, float[N, 6] b, int64[2] s) => (float[] y) { c = Add(a, b)\n y = Reshape(c, s) }")
-    feed = {"a": normal(2, 6), "b": normal(2, 6), "s": [3, 4]} | change
+    model = parse("g (float[N, 6] a, int64[2] s) => (float[] y) { y = ReduceSum(a, s) }")
+    feed = {"a": normal(2, 6), "s": [0, 1]} | change
     with pytest.raises(burnish.InputError, match=message):
         open_session(model).run(None, {name: value for name, value in feed.items() if value is not None})
     assert not compiled
 
 
-def test_a_bad_value_does_not_spoil_the_session():
-    session = open_session(model := parse(RESHAPE))
-    with pytest.raises(burnish.BurnishError, match="Reshape"):
-        session.run(None, {"x": normal(2, 6), "s": [5, 5]})
-    agree(session, model, x=normal(2, 6), s=np.array([4, 3]))
+@pytest.mark.parametrize(
+    ("text", "bad", "good"), [(RESHAPE, [5, 5], [4, 3]), (RESHAPE.replace("Reshape", "ReduceSum"), [0, 5], [0, 1])]
+)
+def test_a_bad_value_spoils_nothing_and_compiles_nothing(compiled, text, bad, good):
+    session = open_session(model := parse(text))
+    with pytest.raises(burnish.BurnishError, match="node 'y'"):
+        session.run(None, {"x": normal(2, 6), "s": bad})
+    agree(session, model, x=normal(2, 6), s=np.array(good))
+    assert len(compiled) == 1
 
 
 def test_outlives_its_file(tmp_path):
-    (path := tmp_path / "model.onnx").write_bytes((model := parse(RESHAPE)).SerializeToString())
+    (path := tmp_path / "model.onnx").write_bytes(parse(SUM).SerializeToString())
     session = burnish.InferenceSession(str(path))
     path.unlink()
-    agree(session, model, x=normal(2, 6), s=np.array([3, 4]))
+    check_sum(session, -1)
 
 
 def test_threads_share_compilations(compiled):
-    session = open_session(parse(RESHAPE))
-
-    def run(number):
-        x, rows = normal(2, 6, seed=number), 2 + number % 2
-        assert_same(session.run(None, {"x": x, "s": [rows, -1]}), [np.maximum(x, 0).reshape(rows, -1)])
-
+    session = open_session(parse(SUM))
     with ThreadPoolExecutor(6) as pool:
-        list(pool.map(run, range(60)))
+        list(pool.map(lambda number: check_sum(session, number % 2, seed=number), range(60)))
     assert len(compiled) == 2
 
 
 def test_works_in_a_child_forked_while_another_thread_compiles(compiled, monkeypatch):
-    session, x = open_session(parse(RESHAPE)), normal(2, 6)
+    session = open_session(parse(SUM))
     started, compile_model = threading.Event(), pipeline.compile_model
-    session.run(None, {"x": x, "s": [1, -1]})
+    check_sum(session, 0)
     monkeypatch.setattr(pipeline, "compile_model", lambda *arguments: started.set() or compile_model(*arguments))
-    (thread := threading.Thread(target=session.run, args=(None, {"x": x, "s": [2, -1]}))).start()
-    started.wait()
+    (thread := threading.Thread(target=check_sum, args=(session, 1))).start()
+    assert started.wait(120)
     if not (child := os.fork()):
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(120)  # a deadlock ends as a failure
-            for rows in (1, 2, 3):
-                assert_same(session.run(None, {"x": x, "s": [rows, -1]}), [np.maximum(x, 0).reshape(rows, -1)])
+            for axis in (0, 1, 2):
+                check_sum(session, axis)
             os._exit(0)
         finally:
             os._exit(1)

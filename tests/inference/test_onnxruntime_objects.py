@@ -234,6 +234,24 @@ def test_run_async_calls_back_with_outputs_or_an_error(session):
 
 
 @either_makers_objects
+def test_terminate_ends_a_loop_that_never_would(objects):
+    text = """g (bool go, float[2] x) => (float[2] y) {
+        y = Loop<body = b (int64 i, bool again, float[2] a) => (bool still, float[2] c) {
+            still = Identity(again)  c = Neg(a)
+        }>("", go, x)
+    }"""
+    session, options, errors = burnish.InferenceSession(parse(text)), objects.RunOptions(), queue.Queue()
+    session.run_async(None, {"go": np.array(True), "x": normal(2)}, lambda *given: errors.put(given[2]), None, options)
+    options.terminate = True
+    assert "cancelled" in errors.get(timeout=120)
+    feed = {"go": np.array(False), "x": normal(2)}
+    with pytest.raises(burnish.RunError, match="cancelled"):
+        session.run(None, feed | {"go": np.array([False])}, options)  # This feed takes the way of the variants.
+    options.terminate = False
+    assert_same(session.run(None, feed, options), [normal(2)])
+
+
+@either_makers_objects
 def test_a_profile_has_onnxruntimes_events_for_the_session(tmp_path, objects):
     def events(ort, objects):
         options = objects.SessionOptions()

@@ -44,7 +44,8 @@ class FixedSizes(IntEnum):
 
     NOTHING = 0
     ONES = 1  # which free dimensions are 0, which are 1, and which are larger
-    SHAPES = 2  # every size
+    LISTS = 2  # that, and the lengths of the vectors of integers, since the length of a list of sizes is a rank
+    SHAPES = 3  # every size
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,9 +166,11 @@ class Variants:
                 return replace(spec, values=spec.values | names)
             if not error.inputs and spec.fixed is FixedSizes.NOTHING:
                 return replace(spec, fixed=FixedSizes.ONES)
-        # An operator may refuse dimensions that only the edits have made free.
-        sizes_may_help = spec.fixed is FixedSizes.ONES or (spec.fixed is FixedSizes.NOTHING and edits.shapes)
-        return replace(spec, fixed=FixedSizes.SHAPES) if sizes_may_help else None
+        if spec.fixed is FixedSizes.NOTHING and not edits.shapes:  # Edits free dimensions that an operator may refuse.
+            return None
+        if spec.fixed is FixedSizes.ONES and free_sizes(_lists(arrays), self._inputs_after(edits)):
+            return replace(spec, fixed=FixedSizes.LISTS)
+        return None if spec.fixed is FixedSizes.SHAPES else replace(spec, fixed=FixedSizes.SHAPES)
 
     def _session(self, arrays: Arrays, edits: Edits, spec: Specialisation) -> Session:
         """Find or compile the variant that has these arrays' values and sizes built in, as far as `spec` says."""
@@ -179,9 +182,10 @@ class Variants:
             _refuse_large_value(name, array.size)
         inputs = self._inputs_after(edits)
         shapes = {name: array.shape for name, array in others.items() if spec.fixed is FixedSizes.SHAPES}
-        sizes = free_sizes(others, inputs) if spec.fixed is FixedSizes.ONES else {}
+        sizes = free_sizes(others, inputs) if spec.fixed in (FixedSizes.ONES, FixedSizes.LISTS) else {}
+        lengths = free_sizes(_lists(others), inputs) if spec.fixed is FixedSizes.LISTS else {}
         # A lower bound of 2 lets the compiler fold tests for 1, such as the If that torch exports for `squeeze`.
-        dims: Dims = {name: size if size < 2 else (2, MAX_EXTENT) for name, size in sizes.items()}
+        dims: Dims = {name: size if size < 2 or name in lengths else (2, MAX_EXTENT) for name, size in sizes.items()}
         contents = tuple((name, x.shape, x.tobytes()) for name, x in values.items())
         key = (edits, tuple(dims.items()), tuple(shapes.items()), contents)
         with suppress(KeyError):  # no lock, so that a compilation does not hold up the runs that need none
@@ -212,6 +216,10 @@ class Variants:
                 f"burnish has compiled this model for over {MOST_VARIANTS} sets of input values or shapes, and each "
                 "new set compiles it again; use fewer, or export the model with constants for those that decide shapes"
             )
+
+
+def _lists(arrays: Arrays) -> Arrays:
+    return {name: array for name, array in arrays.items() if array.ndim == 1 and array.dtype.kind in "iu"}
 
 
 def _takes_one_shape(declared: DeclaredInput) -> bool:
