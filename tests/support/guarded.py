@@ -8,22 +8,24 @@ from itertools import accumulate
 from unittest import mock
 
 import numpy as np
+from paths import C_PROGRAMS
 
 from burnish.compiler.graph import kernels
-from burnish.compiler.ir.graph import Port
 from burnish.compiler.ir.index import ceil_div, size_at
 from burnish.compiler.ir.loops import Function
+from burnish.compiler.ir.steps import Place
 from burnish.compiler.linking.build_functions import find_build_function
-from burnish.compiler.pipeline import build_library, plan
+from burnish.compiler.linking.toolchain import Toolchain
+from burnish.compiler.pipeline import Compilation, plan, run_passes
 from burnish.compiler.schedule.contraction import ContractionSchedule
 from burnish.compiler.schedule.decisions import following
 from burnish.compiler.schedule.nest import NestSchedule
 from burnish.compiler.schedule.plans import Plan, default_plan, lower, make_plan
 from burnish.compiler.schedule.row import RowSchedule
+from burnish.measuring.activity import kernel_sizes
 from burnish.measuring.artifact import build_artifact
 from burnish.measuring.harness import Buffer, Harness, LoadedKernel
 from burnish.measuring.kernel_fixture import KernelFixture
-from burnish.measuring.workload import first_calls, kernel_sizes
 from burnish.model import CompiledModel
 from burnish.options import Options
 from burnish.runtime.session import _tensors
@@ -107,7 +109,7 @@ def check_working_memory(model, feeds, scheduler):
     program, target = _planned(model), find_target("native", 3)
     link = find_build_function("default", target.triple)
     given = {n: size for p in program.graph.inputs for n, size in zip(p.tensor.shape, feeds[p.name].shape, strict=True)}
-    for kernel, call in first_calls(program).items():
+    for kernel, call in {call.kernel: call for call in reversed(program.calls)}.items():
         symbols, sizes = kernel.dimensions, kernel_sizes(call, given)
         with mock.patch.object(Function, "scratch_offsets", property(spaced)):
             lowered = lower(kernel, scheduler(kernel, target))
@@ -123,29 +125,47 @@ def check_working_memory(model, feeds, scheduler):
         assert np.isfinite(results).all()  # no canary was read
 
 
+def _in_own_buffers(executable):
+    """Give each intermediate a buffer of its own, which the guarded runtime fits to it."""
+    own = {
+        tensor: Place("BUFFER", number)
+        for number, (tensor, place) in enumerate(executable.places.items())
+        if place.space in ("SLOT", "BUFFER")
+    }
+    return replace(executable, places={**executable.places, **own}, slot_bytes=())
+
+
+def guarded_session(model, scheduler=default_plan, target=None):
+    """A session whose intermediates and late outputs end at a guard page, and in every other run start at one."""
+    how = Compilation(Options(), target or find_target("native", 3), scheduler=scheduler)
+    executable = _in_own_buffers(run_passes(_planned(model), how, "schedule", "memory"))
+    compiled = CompiledModel(run_passes(executable, how, "emit", "emit"))
+
+    def runtime_object(toolchain, folder):
+        return toolchain.cached_object(C_PROGRAMS / "guarded_runtime.c", folder)
+
+    with mock.patch.object(Toolchain, "runtime_object", runtime_object):
+        return compiled.session(threads=3)
+
+
 def run_guarded(model, feeds, scheduler=default_plan, target=None):
-    program = _planned(model)
-    graph = program.graph
-    ports = {port.tensor.flat for port in graph.inputs + graph.outputs}
-    tensors = dict.fromkeys(tensor for step in program.steps for tensor in step.arguments)
-    exposed = tuple(Port(each.name, each) for each in tensors if each.role == "variable" and each not in ports)
-    program = replace(program, graph=replace(graph, outputs=graph.outputs + exposed))
-    compiled = CompiledModel(build_library(program, target or find_target("native", 3), scheduler, "model", None))
-    session = compiled.session(threads=3)
-    unguarded = session.run(None, feeds)
+    return run_with_guarded_ports(guarded_session(model, scheduler, target), feeds)
+
+
+def run_with_guarded_ports(session, feeds):
+    results = session.run(None, feeds)
 
     def described(arrays):
         return _tensors(arrays, [DTYPE_CODES[array.dtype.name] for array in arrays]), len(arrays)
 
-    for at_end in (True, False):
-        given = [feeds[info.name] for info in compiled.inputs]
+    for at_end in (False, True):
+        given = [feeds[name] for name in session._inputs]
         inputs = [guarded_array(array.shape, array.dtype, at_end)[0] for array in given]
         for copy, array in zip(inputs, given, strict=True):
             copy[...] = array
-        outputs, canaries = zip(*(guarded_array(a.shape, a.dtype, at_end) for a in unguarded), strict=True)
+        outputs, canaries = zip(*(guarded_array(a.shape, a.dtype, at_end) for a in results), strict=True)
         session._handle.library.call("session_run", session._handle.pointer, *described(inputs), *described(outputs))
         assert all((rest == CANARY).all() for rest in canaries)
-        assert [a.tobytes() for a in outputs[: len(graph.outputs)]] == [
-            a.tobytes() for a in unguarded[: len(graph.outputs)]
-        ]
-    return unguarded[: len(graph.outputs)]
+        # Adding 0 clears the sign of a zero, which noise that is scaled away leaves to chance.
+        assert [(a + False).tobytes() for a in outputs] == [(a + False).tobytes() for a in results]
+    return results

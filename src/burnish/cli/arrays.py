@@ -2,6 +2,7 @@
 
 import io
 import tokenize
+import warnings
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from burnish.errors import InputError, ModelError, suggest
 from burnish.files import replacing
 from burnish.measuring.peers.accuracy import made_up_inputs
 from burnish.model import CompiledModel
+from burnish.runtime.signature import LATE_EXTENT
 
 _FORMATS = "give a .npz or .npy file from numpy, or an ONNX TensorProto (.pb)"
 _PICKLE_STARTS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
@@ -28,7 +30,11 @@ def inputs_for_timing(model: CompiledModel, paths: Sequence[Path]) -> dict[str, 
     """The arrays in `paths`, or else random ones of typical sizes."""
     if paths:
         return read_inputs(paths, [info.name for info in model.inputs])
-    return made_up_inputs(model, 1, (128, 224, 64, 16, 1))
+    feeds = made_up_inputs(model, 1, (128, 224, 64, 16, 1))
+    if any(LATE_EXTENT in info.shape for info in model.outputs):
+        cause = "this model's work depends on its inputs' contents, which are made up"
+        warnings.warn(f"{cause}; for typical times, give real ones with --inputs", stacklevel=1)
+    return feeds
 
 
 def inputs_for_verifying(model: CompiledModel, paths: Sequence[Path]) -> dict[str, NDArray[Any]]:

@@ -5,7 +5,9 @@ import sys
 import textwrap
 import time
 import warnings
+from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +19,7 @@ from burnish.cli.arguments import (
     choose_backends_flag,
     compiler_flags,
     device_flag,
+    inputs_flag,
     json_flag,
     model_argument,
     seconds_of,
@@ -38,9 +41,11 @@ def run_tuner(
     cluster: str | None = None,
     trials: int | None = None,
     scheduler: str = "gradient",
+    inputs: Sequence[Path] = (),
 ) -> "TuningReport":
     """Tune with a progress display. The time limit counts from the start of the process."""
     start = time.monotonic() - _process_age_s()
+    from burnish.cli.arrays import read_inputs
     from burnish.cli.progress import TuningProgress
     from burnish.tuning.tuner import DEFAULT_SECONDS, TunerOptions, tune_model
     from burnish.tuning.tuning_setup import SetupOptions
@@ -50,7 +55,10 @@ def run_tuner(
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # `timeout` then stops it as Ctrl-C does.
     with TuningProgress(start, seconds, trials) as progress:
         setup = SetupOptions(build_func, device=device, cluster=cluster)
-        tuner = TunerOptions(seconds, trials, scheduler, setup, callbacks=[progress], choose_backends=choose_backends)
+        reader = partial(read_inputs, inputs) if inputs else None
+        tuner = TunerOptions(
+            seconds, trials, scheduler, setup, callbacks=[progress], choose_backends=choose_backends, read_inputs=reader
+        )
         report = tune_model(model, options, tuner, start)
     if device and database_path(options.db):
         flags = "--target {target} --threads {threads}".format(**report.options)
@@ -105,6 +113,7 @@ def _json_report(report: "TuningReport") -> dict[str, Any]:
     default="gradient",
     help="How to pick the kernel for the next round.",
 )
+@inputs_flag
 @choose_backends_flag
 @build_func_flag
 @device_flag
@@ -116,6 +125,7 @@ def tune(
     duration: str | None,
     trials: int | None,
     scheduler: str,
+    inputs: Sequence[Path],
     choose_backends: bool,
     build_func: str,
     device: str | None,
@@ -123,11 +133,14 @@ def tune(
     as_json: bool,
     options: Options,
 ) -> None:
-    """Search for faster schedules, and store them where `compile` finds them. Ctrl-C keeps the best so far."""
+    """Search for faster schedules, and store them where `compile` finds them. Ctrl-C keeps the best so far.
+
+    With --inputs, the kernels are timed at the sizes of a run on those, and not at several typical sizes.
+    """
     if database_path(options.db) is None and not as_json:
         warnings.warn("with no database, the results are not stored; see `compile --tune`", stacklevel=1)
     seconds = seconds_of(duration, "--time")
-    report = run_tuner(model, options, seconds, build_func, device, choose_backends, cluster, trials, scheduler)
+    report = run_tuner(model, options, seconds, build_func, device, choose_backends, cluster, trials, scheduler, inputs)
     if as_json:
         reports.print_json(_json_report(report))
     else:

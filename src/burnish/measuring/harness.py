@@ -19,7 +19,7 @@ from burnish.compiler.linking.toolchain import find_toolchain
 from burnish.errors import LibraryError, RunError
 from burnish.measuring.artifact import TABLE_SYMBOL, Artifact
 from burnish.measuring.process import THIS_PROCESS, Process, ProcessBlock, Words
-from burnish.measuring.workload import Sizes
+from burnish.measuring.sizes import Sizes
 from burnish.runtime.signature import DTYPE_CODES
 
 LONGEST_CYCLE_BYTES = 256 << 20  # the largest ring of weights that is needed, since it exceeds any cache

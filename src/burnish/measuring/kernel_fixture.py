@@ -12,7 +12,8 @@ from burnish.compiler.ir.program import Kernel, Recipe
 from burnish.compiler.ir.scalars import FLOAT32, Array
 from burnish.measuring.harness import BoundKernel, Buffer, BufferRole, Differences, Harness, KernelFault, LoadedKernel
 from burnish.measuring.process import ProcessBlock
-from burnish.measuring.workload import Sizes, bytes_at
+from burnish.measuring.sizes import Sizes
+from burnish.measuring.workload import bytes_at
 from burnish.target import CACHE_LINE_BYTES
 
 T = TypeVar("T")

@@ -1,26 +1,23 @@
 """A kernel as its model runs it: at which sizes, how often, and with how cold a cache."""
 
-import math
-from bisect import bisect_left
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from statistics import geometric_mean
-from typing import TypeAlias
 
 from burnish.compiler.graph.families import contraction_operands, unconverted
 from burnish.compiler.ir.expr import Op, Tensor
-from burnish.compiler.ir.graph import Graph, Stage, enclosing
-from burnish.compiler.ir.index import MAX_EXTENT, Index, Symbol, extents, product, size_at
+from burnish.compiler.ir.graph import Stage
+from burnish.compiler.ir.index import Index, Symbol, extents, product, size_at
 from burnish.compiler.ir.node import find
-from burnish.compiler.ir.program import Call, Kernel, Program
+from burnish.compiler.ir.program import Kernel
 from burnish.compiler.schedule.families import expanded
 from burnish.compiler.schedule.plans import algorithms
+from burnish.measuring.activity import Activity
+from burnish.measuring.sizes import Sizes
 from burnish.target import Target
 
-Sizes: TypeAlias = Mapping[Symbol, int]
-
-SAMPLE_SIZES = (1, 16, 128, 512)  # at which a free dimension is timed; they are scaled to its range if it is bounded
 MOST_SAMPLE_FLOP = 4e9  # a sample beyond either limit is left out, unless it is the smallest
 MOST_SAMPLE_BYTES = 256e6
 
@@ -58,11 +55,6 @@ class Workload:
     def flop(self) -> float:
         """The operations in one call. Like a measured time, it is the geometric mean over the samples."""
         return geometric_mean(max(cost.flop, 1) for cost in self.costs)
-
-
-def kernel_sizes(call: Call, sizes: Sizes) -> Sizes:
-    """The values of a kernel's own dimensions in this call, at these sizes of the model's."""
-    return {own: size_at(value, sizes) for own, value in zip(call.kernel.dimensions, call.dimensions, strict=True)}
 
 
 def bytes_at(tensor: Tensor, sizes: Sizes) -> int:
@@ -110,81 +102,45 @@ def _operations(stage: Stage) -> tuple[Index, Index]:
     return in_reductions * stage.points, in_epilogue * product(extents(stage.axes))
 
 
-def streamed_bytes(program: Program, sizes: Sizes) -> int:
+def call_costs(activity: Activity) -> list[Cost]:
+    """Return the cost of each call, for one of the times that it is made."""
+    cost = cache(lambda kernel, sizes: cost_of(kernel, dict(sizes)))
+    return [cost(each.call.kernel, tuple(each.sizes.items())) for each in activity]
+
+
+def streamed_bytes(activity: Activity) -> int:
     """Return the bytes of weights that one run of the model reads."""
-    calls = {call.arguments: call for call in program.calls}.values()
-    uses = Counter((call.kernel, tuple(kernel_sizes(call, sizes).items())) for call in calls)
-    return int(sum(count * cost_of(kernel, dict(own)).weight_bytes for (kernel, own), count in uses.items()))
+    distinct = list({each.call.arguments: each for each in activity}.values())
+    return int(sum(cost.weight_bytes for cost in call_costs(distinct)))
 
 
-def first_calls(program: Program) -> dict[Kernel, Call]:
-    return {call.kernel: call for call in reversed(program.calls)}
+def workloads(runs: Sequence[Activity], target: Target) -> dict[Kernel, tuple[Workload, int]]:
+    """Return the workload of each kernel that has any work to do, with its number of calls in one run.
 
-
-def call_counts(program: Program, sizes: Sizes) -> Counter[Kernel]:
-    counts: Counter[Kernel] = Counter()
-    for call in program.calls:
-        counts[call.kernel] += size_at(product(region.count for region in enclosing(call.region)), sizes)
-    return counts
-
-
-def representative_sizes(graph: Graph) -> list[Sizes]:
-    """Choose sizes of the free dimensions at which to time the kernels, from small to large.
-
-    The first dimension of an input is taken to be a batch, and stays small unless no other dimension is free.
+    `runs` go from small to large. A kernel gets a sample from each, which has the sizes of its first call.
     """
-    leading = {port.tensor.shape[0] for port in graph.inputs if port.tensor.rank > 1}
-    varied = [symbol for symbol in graph.symbols if symbol not in leading] or graph.symbols
-    samples = []
-    for size in SAMPLE_SIZES:
-        sizes = _mended(graph, {symbol: _spread(symbol, size if symbol in varied else 1) for symbol in graph.symbols})
-        if sizes is not None:
-            samples.append(sizes)
-    return samples
-
-
-def _spread(symbol: Symbol, size: int) -> int:
-    """Map one of SAMPLE_SIZES into the dimension's range, on a logarithmic scale if that has an upper bound."""
-    low = min(max(symbol.low, 1), symbol.high)
-    if symbol.high == MAX_EXTENT or not low:
-        return size + low - 1 if low > SAMPLE_SIZES[1] else max(size, low)
-    return round(low * math.pow(symbol.high / low, math.log(size, SAMPLE_SIZES[-1])))
-
-
-def _mended(graph: Graph, sizes: dict[Symbol, int]) -> Sizes | None:
-    """Raise dimensions until the model's checks pass, or return None. A mask's length may be the sum of two others."""
-    margins = [check.margin for check in graph.checks if check.region is None]
-    for _ in range(1 + 4 * len(sizes)):
-        margin = next((margin for margin in margins if size_at(margin, sizes) < 0), None)
-        if margin is None:
-            return sizes
-        for symbol in find(Symbol, margin):
-            if symbol in sizes and (size := _least_size(margin, symbol, sizes)) is not None:
-                sizes[symbol] = size
-                break
-    return None
-
-
-def _least_size(margin: Index, symbol: Symbol, sizes: Sizes) -> int | None:
-    """Bisect for the smallest size of `symbol`, from its present one upwards, at which `margin` is not negative."""
-    tried = range(sizes[symbol], min(symbol.high, 1 << 24) + 1)
-    place = bisect_left(tried, True, key=lambda size: size_at(margin, {**sizes, symbol: size}) >= 0)
-    return tried.start + place if place < len(tried) else None
-
-
-def workloads(program: Program, target: Target) -> dict[Kernel, tuple[Workload, int]]:
-    """Return the workload of each kernel that has any work to do, with its number of calls in one run."""
-    all_sizes = representative_sizes(program.graph)
-    if not all_sizes:
+    if not runs:
         return {}
-    typical = all_sizes[len(all_sizes) // 2]
-    cycle_bytes = streamed_bytes(program, typical)
-    looping = {call.kernel for call in program.calls if call.region}  # in a loop, the weights stay in the cache
-    found, calls = {}, first_calls(program)
-    for kernel, count in call_counts(program, typical).items():
-        if samples := _affordable(kernel, [kernel_sizes(calls[kernel], sizes) for sizes in all_sizes]):
+    typical = runs[len(runs) // 2]
+    cycle_bytes = streamed_bytes(typical)
+    # In a loop, the weights stay in the cache.
+    looping = {each.call.kernel for run in runs for each in run if each.call.region}
+    firsts = [{each.call.kernel: each.sizes for each in reversed(run)} for run in runs]
+    counts: dict[Kernel, int] = {}
+    for run in (*runs, typical):  # a kernel that the typical run lacks is counted in another
+        counts.update(call_counts(run))
+    found = {}
+    for kernel, count in counts.items():
+        if samples := _affordable(kernel, [sizes[kernel] for sizes in firsts if kernel in sizes]):
             found[kernel] = Workload(kernel, target, samples, 0 if kernel in looping else cycle_bytes), count
     return found
+
+
+def call_counts(activity: Activity) -> Counter[Kernel]:
+    counts: Counter[Kernel] = Counter()
+    for each in activity:
+        counts[each.call.kernel] += each.times
+    return counts
 
 
 def _affordable(kernel: Kernel, all_sizes: Sequence[Sizes]) -> tuple[tuple[int, ...], ...]:

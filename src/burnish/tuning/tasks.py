@@ -6,6 +6,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
 from burnish.compiler.ir.program import Program
+from burnish.measuring.activity import Activity, estimate_activity
+from burnish.measuring.sizes import representative_sizes
 from burnish.measuring.workload import Workload, workloads
 from burnish.records.describe import describe, describe_cpu
 from burnish.records.record import Decisions, Failure, Record, Work
@@ -132,12 +134,16 @@ class Task:
         return replace(self.trial(self.best, self.seconds, self.speedup), default=self.space.default)
 
 
-def tasks_of(program: Program, target: Target) -> list[Task]:
+def tasks_of(program: Program, target: Target, observed: Activity | None = None) -> list[Task]:
     """Make a task for each native kernel that has work to do and decisions to make. It gets the kernel's name.
 
     Kernels that differ only in what their description leaves out, such as a scalar, share their records and so a task.
+    They are timed and weighted as in the `observed` run, or else at several typical sizes.
     """
-    found = workloads(program, target)
+    if observed is None:
+        found = workloads([estimate_activity(program, sizes) for sizes in representative_sizes(program.graph)], target)
+    else:
+        found = workloads([observed], target)
     tasks: dict[str, Task] = {}
     for number, kernel in enumerate(program.kernels):
         if kernel not in found or kernel.backend != "native":

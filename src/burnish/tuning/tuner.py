@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,6 +10,7 @@ from typing import Any
 
 from burnish.compiler.frontend.reader import ModelSource
 from burnish.compiler.ir.program import Kernel, Program
+from burnish.compiler.ir.scalars import Array
 from burnish.compiler.pipeline import imported, plan
 from burnish.compiler.schedule.plans import Plan, default_plan
 from burnish.errors import BuildError, DeviceError, OptionError
@@ -52,6 +53,8 @@ class TunerOptions:
     cost_model: CostModel | None = None
     callbacks: Sequence[Callback] = ()
     choose_backends: bool = False
+    # Only the command has this: it reads real inputs, given the names of the model's.
+    read_inputs: Callable[[Sequence[str]], Mapping[str, Array]] | None = None
 
 
 @dataclass(slots=True)
@@ -89,12 +92,11 @@ def tune_model(model: ModelSource, options: Options, tuner: TunerOptions, start:
         report = TuningReport(options={"target": setup.target_option, "threads": target.threads}, tuned_for=target)
         try:
             program, chooser = _program_to_tune(model, replace(options, **report.options), tuner, setup)
-            report.tasks = tasks = tasks_of(program, target)
+            benchmark, report.tasks = _benchmark_and_tasks(program, tuner, setup, has_chooser=chooser is not None)
+            tasks = report.tasks
             history.seed(tasks, sources)
-            benchmark, for_validation, for_backends = None, Reservation(), Reservation()
-            if setup.make_timed_model and (tasks or chooser):
-                benchmark = ModelBenchmark(program, target, setup.make_timed_model)
-                for_validation = budget.reserve(benchmark, benchmark.turn_s)
+            for_validation = budget.reserve(benchmark, benchmark.turn_s) if benchmark else Reservation()
+            for_backends = Reservation()
             if chooser and benchmark:
                 turn_s = benchmark.turn_s + 2 * chooser.prepare(benchmark, partial(lookup_schedule, sources))
                 for_backends = budget.reserve(benchmark, turn_s, comparisons=2)
@@ -151,6 +153,23 @@ def _program_to_tune(
         warnings.warn("native code runs every node, so there is nothing to choose", stacklevel=4)
         return chooser.native, None
     return chooser.native, chooser
+
+
+def _benchmark_and_tasks(
+    program: Program, tuner: TunerOptions, setup: TuningSetup, *, has_chooser: bool
+) -> tuple[ModelBenchmark | None, list[Task]]:
+    """Given real inputs, the tasks get their sizes and weights from a run of the benchmark's model."""
+    target, make_timed_model = setup.target, setup.make_timed_model
+    if tuner.read_inputs is None:
+        tasks = tasks_of(program, target)
+        if make_timed_model and (tasks or has_chooser):
+            return ModelBenchmark(program, target, make_timed_model), tasks
+        return None, tasks
+    if not make_timed_model:
+        raise OptionError("the whole model cannot run on this machine, so inputs are of no use", fix="leave them out")
+    feeds = tuner.read_inputs([port.name for port in program.graph.inputs])
+    benchmark = ModelBenchmark(program, target, make_timed_model, feeds)
+    return benchmark, tasks_of(program, target, benchmark.observe(feeds))
 
 
 def _search(
@@ -220,7 +239,8 @@ def _validate(
         return
     if not (benchmark and benchmark.has_inputs):
         cause = f"a trial run failed ({benchmark.failure})" if benchmark else "it cannot be timed on this machine"
-        warnings.warn(f"only the kernels are checked, not the whole model: {cause}", stacklevel=4)
+        fix = "; `burnish tune --inputs` takes real inputs" if benchmark else ""
+        warnings.warn(f"only the kernels are checked, not the whole model: {cause}{fix}", stacklevel=4)
         return
     new = {task.work.text for task in report.tasks if any(each.gain for each in task.rounds)}
     # Choices that an earlier run has validated already:

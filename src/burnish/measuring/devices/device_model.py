@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from burnish.errors import BadValueError, DeviceError, InputError, LibraryError, RunError
+from burnish.errors import BadValueError, CancelledError, DeviceError, InputError, LibraryError, RunError
 from burnish.measuring.devices.device import Device
 from burnish.measuring.devices.device_process import DeviceBlock, DeviceProcess
-from burnish.measuring.process import Reply
+from burnish.measuring.process import CallTimeout, Reply
+from burnish.measuring.time_limit import TimeLimit
 from burnish.model import CompiledModel, Contents, as_library_file
 from burnish.runtime.manifest import Manifest
 from burnish.runtime.session import Session, check_threads, input_arrays, output_positions
@@ -80,8 +81,10 @@ class DeviceSession(Session):
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, ArrayLike], run_options: object = None
     ) -> list[NDArray[Any]]:
+        """Of all `run_options`, only a `TimeLimit` can end a run here."""
+        limit_s = run_options.seconds if isinstance(run_options, TimeLimit) else 0
         wanted, results, at = output_positions(output_names, self._positions), [], 0
-        answer = self._ask("run_model", input_feed, *(info.dtype.itemsize for info in self._outputs))
+        answer = self._ask("run_model", input_feed, *(info.dtype.itemsize for info in self._outputs), limit_s=limit_s)
         for info in self._outputs:
             shape = np.frombuffer(answer, np.int64, len(info.shape), at)
             data = np.frombuffer(answer, info.dtype, math.prod(shape), at + shape.nbytes)
@@ -114,11 +117,12 @@ class DeviceSession(Session):
             destroy_arguments = [self._functions["session_destroy"], self._session]
             self._destroy = weakref.finalize(self, process.call, "destroy_session", destroy_arguments)
 
-    def _ask(self, function: str, feeds: Mapping[str, ArrayLike], *more: int) -> bytes:
+    def _ask(self, function: str, feeds: Mapping[str, ArrayLike], *more: int, limit_s: float = 0) -> bytes:
         """Call a function of device_calls.c that runs the model on `feeds`, and return its answer."""
 
         def ask(process: DeviceProcess) -> bytes:
             self._open(process)
+            process.limit_s = limit_s
             run = self._functions["session_run"], self._functions["private_profile"], self._session
             inputs = [
                 word
@@ -130,6 +134,8 @@ class DeviceSession(Session):
         def ask_or_crash(process: DeviceProcess) -> bytes:
             try:
                 return ask(process)
+            except CallTimeout as error:
+                raise CancelledError(f"the run was cancelled, because {error}") from None
             except RunError as error:
                 if error is process.exit_error:
                     raise ModelCrash(str(error), where="the model crashed") from None

@@ -8,7 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from burnish.errors import BadValueError, DeviceError, InputError, RunError
+from burnish.measuring.time_limit import warning_after
 from burnish.model import CompiledModel, manifest_of
+
+PATIENCE_S = 10
+_FIX = "give real ones with --inputs"
 
 
 def relative_error(got: NDArray[Any], want: NDArray[Any]) -> float:
@@ -42,12 +46,14 @@ def made_up_inputs(model: CompiledModel, batch: int, lengths: Sequence[int]) -> 
     bounds = manifest_of(model).dims
     leading = {info.shape[0] for info in model.inputs if info.shape}
     other_failure: RunError | None = None
+    too_long = f"a run on made-up inputs has taken {PATIENCE_S:g} s so far, and a Loop may never end on them"
     with model.session() as session:
         for length in lengths:
             sizes = {name: min(max(batch if name in leading else length, lo), hi) for name, (lo, hi) in bounds.items()}
             feeds = random_inputs(model, sizes)
             try:
-                session.run(None, feeds)
+                with warning_after(PATIENCE_S, f"{too_long}; if it goes on, press Ctrl-C and {_FIX}"):
+                    session.run(None, feeds)
                 return feeds
             except DeviceError:  # a crash, which is a RunError too
                 raise
@@ -56,5 +62,5 @@ def made_up_inputs(model: CompiledModel, batch: int, lengths: Sequence[int]) -> 
             except RunError as error:  # such as a lack of memory, which a later length may avoid
                 other_failure = error
     if other_failure:
-        raise other_failure
-    raise InputError(f"made-up inputs do not suit this model ({refusal})", fix="give real ones with --inputs")
+        raise RunError(str(other_failure), fix=f"if the made-up inputs are the cause, {_FIX}") from other_failure
+    raise InputError(f"made-up inputs do not suit this model ({refusal})", fix=_FIX)

@@ -9,16 +9,16 @@ from itertools import pairwise
 from statistics import median
 
 from burnish.compiler.frontend.reader import ModelSource
-from burnish.compiler.ir.graph import Graph
-from burnish.compiler.ir.index import Symbol
 from burnish.compiler.ir.program import Kernel, Program
 from burnish.compiler.ir.scalars import Array
 from burnish.compiler.linking.bundle import Bundle
 from burnish.compiler.pipeline import build_library, plan, target_of
+from burnish.measuring.activity import ActiveCall, Activity
 from burnish.measuring.harness import Harness
+from burnish.measuring.probes import observe_activity, with_fixed_noise
 from burnish.measuring.roofline import Roofline, measure_roofline
 from burnish.measuring.timed_model import TimedModel
-from burnish.measuring.workload import Sizes, call_counts, cost_of, first_calls, kernel_sizes, streamed_bytes
+from burnish.measuring.workload import Cost, call_costs, streamed_bytes
 from burnish.model import CompiledModel
 from burnish.options import Options
 from burnish.records.database import Database, database_path
@@ -63,17 +63,24 @@ def profile_model(
     model: ModelSource, options: Options, feeds_for: Callable[[CompiledModel], Mapping[str, Array]], seconds: float
 ) -> Profile:
     """Compile the model, and run it for about `seconds` on the inputs that `feeds_for` makes."""
-    target, program = target_of(options), plan(model, options)
+    target, program = target_of(options), with_fixed_noise(plan(model, options))
     scheduler = partial(lookup_schedule, Sources(options.db, options.records, options.hub))
     bundle = build_library(program, target, scheduler, options.name, options.threads)
     timed = TimedModel(bundle, target.threads)
     feeds = feeds_for(timed.model)
     timed.run(feeds)
-    sizes = _sizes_in(program.graph, feeds)
+
+    def run_probed(probed: Program) -> list[Array]:
+        with CompiledModel(
+            build_library(probed, target, scheduler, options.name, options.threads)
+        ).session() as session:
+            return session.run(None, feeds)
+
+    activity = observe_activity(program, feeds, run_probed)
 
     runs, rooflines = [], []
     for _ in range(ROUNDS):
-        rooflines.append(measure_roofline(Harness(target.threads, streamed_bytes(program, sizes)), target))
+        rooflines.append(measure_roofline(Harness(target.threads, streamed_bytes(activity)), target))
         timed.run(feeds)  # warms the caches again
         end = time.monotonic() + seconds / ROUNDS
         runs.append(timed.run(feeds))
@@ -83,7 +90,7 @@ def profile_model(
     roofline = Roofline(*(max(getattr(each, name) for each in rooflines) for name in Roofline.__slots__))
     times = {name: max(median(run[name] for run in runs), 1e-9) for name in runs[0]}
 
-    kernels = [*_kernel_profiles(program, bundle, sizes, times, roofline), *_region_profiles(bundle, times)]
+    kernels = [*_kernel_profiles(program, bundle, activity, times, roofline), *_region_profiles(bundle, times)]
     kernels.sort(key=lambda kernel: -kernel.ms)
     cpu = describe_cpu(target)
     with Database(database_path(options.db)) as database:
@@ -93,41 +100,37 @@ def profile_model(
     return Profile(cpu, target.threads, shapes, len(runs), sum(times.values()) * 1e3, roofline, kernels, curve)
 
 
-def _sizes_in(graph: Graph, feeds: Mapping[str, Array]) -> Sizes:
-    """Read the values of the free dimensions from the inputs' shapes."""
-    sizes = {}
-    for port in graph.inputs:
-        for extent, size in zip(port.tensor.shape, feeds[port.name].shape, strict=True):
-            if isinstance(extent, Symbol):
-                sizes[extent] = size
-    return sizes
-
-
 def _kernel_profiles(
-    program: Program, bundle: Bundle, sizes: Sizes, times: Mapping[str, float], roofline: Roofline
+    program: Program, bundle: Bundle, activity: Activity, times: Mapping[str, float], roofline: Roofline
 ) -> Iterator[KernelProfile]:
+    """A kernel that did not run, as in a branch that was not taken, is left out."""
     total_s = sum(times.values())
-    counts, calls = call_counts(program, sizes), first_calls(program)
-    nodes: dict[Kernel, list[str]] = defaultdict(list)
-    for call in program.calls:
-        nodes[call.kernel] += map(str, call.origins)
+    calls: dict[Kernel, list[tuple[ActiveCall, Cost]]] = defaultdict(list)
+    for each, cost in zip(activity, call_costs(activity), strict=True):
+        calls[each.call.kernel].append((each, cost))
     for kernel, info in zip(program.kernels, bundle.manifest.kernels, strict=True):
-        cost = cost_of(kernel, kernel_sizes(calls[kernel], sizes))
+        if not (own := calls[kernel]):
+            continue
         own_s = times[info.name]
-        least_s, limit = roofline.limit(cost)
+        flop = sum(each.times * cost.flop for each, cost in own)
+        moved_bytes = sum(each.times * (cost.weight_bytes + cost.other_bytes) for each, cost in own)
+        least_s: dict[str, float] = defaultdict(float)  # by what limits the calls
+        for each, cost in own:
+            seconds, limit = roofline.limit(cost)
+            least_s[limit] += each.times * seconds
         yield KernelProfile(
             name=info.name,
             work=describe(kernel).text,
-            calls=counts[kernel],
+            calls=sum(each.times for each, _ in own),
             ms=own_s * 1e3,
             share=own_s / total_s,
-            gflops=cost.flop * counts[kernel] / own_s / 1e9,
-            flop_per_byte=cost.flop / max(cost.weight_bytes + cost.other_bytes, 1),
-            of_roofline=least_s * counts[kernel] / own_s,
-            limit=limit,
+            gflops=flop / own_s / 1e9,
+            flop_per_byte=flop / max(moved_bytes, 1),
+            of_roofline=sum(least_s.values()) / own_s,
+            limit=max(least_s, key=least_s.__getitem__),
             source=info.source,
             schedule=info.schedule,
-            nodes=list(dict.fromkeys(nodes[kernel])),
+            nodes=list(dict.fromkeys(str(origin) for each, _ in own for origin in each.call.origins)),
         )
 
 

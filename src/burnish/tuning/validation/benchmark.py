@@ -1,7 +1,8 @@
-"""Checks builds of one model against its untuned build, and times them side by side, on random inputs."""
+"""Checks builds of one model against its untuned build, and times them side by side, on random or given inputs."""
 
+import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from burnish.compiler.assemble.steps import Scheduler
@@ -10,17 +11,22 @@ from burnish.compiler.ir.scalars import HALVES, Array
 from burnish.compiler.linking.bundle import Bundle
 from burnish.compiler.pipeline import build_library
 from burnish.compiler.schedule.plans import default_plan
-from burnish.errors import RunError
+from burnish.errors import BadValueError, CancelledError, RunError
+from burnish.measuring.activity import Activity, depends_on_data, estimate_activity
 from burnish.measuring.kernel_fixture import rounds_floats
 from burnish.measuring.peers.accuracy import random_inputs, relative_error
+from burnish.measuring.probes import observe_activity, with_fixed_noise
+from burnish.measuring.sizes import representative_sizes
+from burnish.measuring.time_limit import TimeLimit
 from burnish.measuring.timed_model import TimedModel
-from burnish.measuring.workload import Sizes, call_counts, cost_of, first_calls, kernel_sizes, representative_sizes
+from burnish.measuring.workload import call_costs
 from burnish.target import Target
 
 TOLERANCE = 1e-4
 COARSE_TOLERANCE = 0.1  # where values are rounded to integers or half floats, which magnifies any difference
 LONGEST_RUN_S = 0.25  # once one input size takes longer than this, the larger sizes are left out
 MOST_FLOP, MOST_KERNEL_BYTES = 2e11, 1e9  # a size beyond these is left out too, if a smaller one works
+PATIENCE_S = 10  # for a run whose work depends on made-up data, since a Loop may never end on that
 FEWEST_TURNS, MOST_TURNS = 4, 1000
 SETTLE_S = 0.0003  # the pause before each timing, in which the previous session's threads fall asleep
 BACKEND_SETTLE_S = 0.02  # the pause if a back end runs too: OpenMP's threads spin for some milliseconds
@@ -37,31 +43,58 @@ class ModelBenchmark:
     """
 
     def __init__(
-        self, program: Program, target: Target, make_timed_model: Callable[[Bundle, int], TimedModel] = TimedModel
+        self,
+        program: Program,
+        target: Target,
+        make_timed_model: Callable[[Bundle, int], TimedModel] = TimedModel,
+        given: Mapping[str, Array] | None = None,
     ) -> None:
-        """`make_timed_model` wraps each build, and so decides whether it runs here or on a device."""
+        """`make_timed_model` wraps each build, and so decides whether it runs here or on a device.
+
+        `given` are real inputs, which take the place of the random ones.
+        """
         start = time.monotonic()
         self.program, self.target, self._make_timed_model = program, target, make_timed_model
         self._settle_s = SETTLE_S
         self.untuned = self.build(program, default_plan)
         self.build_s = time.monotonic() - start
-        self._cases: list[tuple[dict[str, Array], list[Array]]] = []
+        self._cases: list[tuple[Mapping[str, Array], list[Array]]] = []
         self.turn_s = 0.0
         self.failure = ""  # why the untuned model last failed to run
-        for sizes in dict.fromkeys(tuple(sizes.items()) for sizes in representative_sizes(program.graph)):
-            if self._cases and _is_huge(program, dict(sizes)):
-                break
-            feeds = random_inputs(self.untuned.model, {symbol.name: size for symbol, size in sizes})
-            start = time.monotonic()
+        if given is None:
+            self._add_random_cases()
+        else:
+            self._add_case(given, None)
+
+    def _add_random_cases(self) -> None:
+        for feeds in self._random_feeds():
             try:
-                self._cases.append((feeds, self.untuned.session.run(None, feeds)))
+                if self._add_case(feeds, self._time_limit()) > LONGEST_RUN_S:
+                    return
+            except CancelledError:
+                self.failure = f"it had not ended after {PATIENCE_S:g} s on made-up inputs"
+                return
             except RunError as error:
                 self.failure = str(error)
-                continue
-            run_s = time.monotonic() - start
-            self.turn_s += 4 * run_s  # a turn runs two models, each once to warm up and once to be timed
-            if run_s > LONGEST_RUN_S:
-                break
+
+    def _random_feeds(self) -> Iterator[dict[str, Array]]:
+        graph = self.program.graph
+        samples = {tuple((s.name, sizes[s]) for s in graph.symbols): sizes for sizes in representative_sizes(graph)}
+        for dimensions, sizes in samples.items():
+            if self._cases and _is_huge(estimate_activity(self.program, sizes)):
+                return
+            yield random_inputs(self.untuned.model, dict(dimensions))
+
+    def _add_case(self, feeds: Mapping[str, Array], limit: TimeLimit | None) -> float:
+        """Run the untuned model, keep its results, and return the seconds that it took."""
+        start = time.monotonic()
+        self._cases.append((feeds, self.untuned.session.run(None, feeds, limit)))
+        run_s = time.monotonic() - start
+        self.turn_s += 4 * run_s  # a turn runs two models, each once to warm up and once to be timed
+        return run_s
+
+    def _time_limit(self) -> TimeLimit | None:
+        return TimeLimit(PATIENCE_S + self.turn_s) if depends_on_data(self.program.graph) else None
 
     @property
     def has_inputs(self) -> bool:
@@ -71,13 +104,28 @@ class ModelBenchmark:
     def build(self, program: Program, scheduler: Scheduler) -> TimedModel:
         if program.graph.externals:
             self._settle_s = BACKEND_SETTLE_S
-        return self._make_timed_model(
-            build_library(program, self.target, scheduler, "model", None), self.target.threads
-        )
+        bundle = build_library(with_fixed_noise(program), self.target, scheduler, "model", None)
+        return self._make_timed_model(bundle, self.target.threads)
+
+    def observe(self, feeds: Mapping[str, Array]) -> Activity:
+        """Find how often each kernel runs on these inputs, and at which sizes."""
+
+        def run(program: Program) -> list[Array]:
+            with self.build(program, default_plan).session as session:
+                return session.run(None, feeds)
+
+        return observe_activity(self.program, feeds, run)
 
     def check(self, model: TimedModel) -> tuple[float, bool]:
         """Return the model's error relative to the untuned model, and whether that is acceptable."""
-        pairs = [pair for feeds, want in self._cases for pair in zip(model.session.run(None, feeds), want, strict=True)]
+        pairs: list[tuple[Array, Array]] = []
+        for feeds, wanted in self._cases:
+            try:
+                pairs += zip(model.session.run(None, feeds, self._time_limit()), wanted, strict=True)
+            except (BadValueError, CancelledError):  # Other results have led to other sizes, or to an endless loop.
+                return math.inf, False
+        if any(got.shape != want.shape for got, want in pairs):
+            return math.inf, False
         floats = [(got, want) for got, want in pairs if want.dtype.kind not in "iub"]
         error = max((relative_error(*pair) for pair in floats), default=0.0)
         # An integer output may be an argmax among near ties, so a few of its elements may differ.
@@ -111,11 +159,10 @@ class ModelBenchmark:
         return timings
 
 
-def _is_huge(program: Program, sizes: Sizes) -> bool:
-    calls, counts = first_calls(program), call_counts(program, sizes)
-    costs = [(cost_of(kernel, kernel_sizes(call, sizes)), counts[kernel]) for kernel, call in calls.items()]
-    flop = sum(cost.flop * count for cost, count in costs)
-    return flop > MOST_FLOP or any(cost.other_bytes > MOST_KERNEL_BYTES for cost, _ in costs)
+def _is_huge(activity: Activity) -> bool:
+    costs = call_costs(activity)
+    flop = sum(each.times * cost.flop for each, cost in zip(activity, costs, strict=True))
+    return flop > MOST_FLOP or any(cost.other_bytes > MOST_KERNEL_BYTES for cost in costs)
 
 
 def _has_half_floats(kernel: Kernel) -> bool:

@@ -1,0 +1,83 @@
+"""Chooses typical values for a model's free dimensions and late symbols, such that its checks pass."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Collection, Mapping, Sequence
+from typing import TypeAlias
+
+from burnish.compiler.ir.graph import MEMORY_BYTES, RUN_NUMBER, SESSION_SEED, ControlRegion, Graph, enclosing
+from burnish.compiler.ir.index import MAX_EXTENT, Index, LateSymbol, Symbol, size_at
+from burnish.compiler.ir.node import find
+from burnish.compiler.linking.rows import is_early
+
+Sizes: TypeAlias = Mapping[Symbol, int]
+
+SAMPLE_SIZES = (1, 16, 128, 512)  # at which a free dimension is timed; they are scaled to its range if it is bounded
+RUNTIME_VALUES: Sizes = {RUN_NUMBER: 0, SESSION_SEED: 0, MEMORY_BYTES: MEMORY_BYTES.high}
+_LARGEST_MENDED = 1 << 24
+_MENDING_ROUNDS = 8  # mending one check may break another
+
+
+def representative_sizes(graph: Graph) -> list[Sizes]:
+    """Choose sizes at which to time the kernels, from small to large.
+
+    The first dimension of an input is taken to be a batch, and stays small unless no other dimension is free. A late
+    symbol grows as a free dimension does, and `late_sizes` then fits it to the checks.
+    """
+    leading = {port.tensor.shape[0] for port in graph.inputs if port.tensor.rank > 1}
+    varied = [symbol for symbol in graph.symbols if symbol not in leading] or graph.symbols
+    margins = [check.margin for check in graph.checks if is_early(check)]
+    samples: list[Sizes] = []
+    for size in SAMPLE_SIZES:
+        sizes = {symbol: _spread(symbol, size if symbol in varied else 1) for symbol in graph.symbols}
+        sizes |= {symbol: _spread(symbol, size) for symbol in graph.late_symbols}
+        sizes.update(RUNTIME_VALUES)
+        if not _mend(margins, sizes, graph.symbols):
+            samples.append(sizes)
+    return samples
+
+
+def late_sizes(graph: Graph, region: ControlRegion | None, sample: Sizes) -> Sizes:
+    """Fit a sample's late symbols to the checks that hold within `region`. Those that cannot be fitted are left out.
+
+    Each region gets values of its own, since the two branches of an If may ask for different ones.
+    """
+    regions, sizes = {None, *enclosing(region)}, dict(sample)
+    margins = [check.margin for check in graph.checks if check.region in regions and not is_early(check)]
+    unfit = set(find(LateSymbol, *_mend(margins, sizes, set(graph.late_symbols))))
+    return {symbol: size for symbol, size in sizes.items() if symbol not in unfit}
+
+
+def _spread(symbol: Symbol, size: int) -> int:
+    """Map one of SAMPLE_SIZES into the dimension's range, on a logarithmic scale if that has an upper bound."""
+    low = min(max(symbol.low, 1), symbol.high)
+    if symbol.high >= MAX_EXTENT or not low:
+        return min(size + low - 1 if low > SAMPLE_SIZES[1] else max(size, low), symbol.high)
+    return round(low * math.pow(symbol.high / low, math.log(size, SAMPLE_SIZES[-1])))
+
+
+def _mend(margins: Sequence[Index], sizes: dict[Symbol, int], movable: Collection[Symbol]) -> list[Index]:
+    """Change the `movable` sizes until no margin is negative, and return the margins that still are.
+
+    For example, a mask's length may have to be the sum of two others.
+    """
+    for _ in range(_MENDING_ROUNDS):
+        if not (negative := [margin for margin in margins if size_at(margin, sizes) < 0]):
+            return []
+        for margin in negative:
+            for symbol in find(Symbol, margin):
+                if symbol in movable and (size := _nearest_size(margin, symbol, sizes)) is not None:
+                    sizes[symbol] = size
+                    break
+    return [margin for margin in margins if size_at(margin, sizes) < 0]
+
+
+def _nearest_size(margin: Index, symbol: Symbol, sizes: Sizes) -> int | None:
+    """Bisect for the nearest size at which `margin` is not negative: upwards, and for a late symbol then downwards."""
+    upwards = range(sizes[symbol], min(symbol.high, _LARGEST_MENDED) + 1)
+    downwards = range(sizes[symbol], max(symbol.low, 0) - 1, -1)
+    for tried in (upwards, downwards) if isinstance(symbol, LateSymbol) else (upwards,):
+        place = bisect_left(tried, True, key=lambda size: size_at(margin, {**sizes, symbol: size}) >= 0)
+        if place < len(tried) and size_at(margin, {**sizes, symbol: tried[place]}) >= 0:
+            return tried[place]
+    return None
