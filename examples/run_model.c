@@ -23,15 +23,16 @@ static void die(const char *message) {
 }
 
 static burnish_tensor ones(const burnish_tensor_info *info, int64_t *shape) {
-    if (info->rank > MOST_RANK || (info->dtype != BURNISH_FLOAT32 && info->dtype != BURNISH_INT64))
-        die("this example feeds float32 and int64 inputs of low rank only");
+    if (info->rank > MOST_RANK) die("this example feeds inputs of low rank only");
     for (int axis = 0; axis < info->rank; axis++) shape[axis] = info->shape[axis] < 0 ? FREE_DIMENSION : info->shape[axis];
     burnish_tensor tensor = {NULL, info->dtype, info->rank, shape};
     int64_t count = element_count(&tensor);
     if (!(tensor.data = malloc((size_t)count * sizeof(int64_t) + 1))) die("out of memory");
     for (int64_t i = 0; i < count; i++) {
         if (info->dtype == BURNISH_FLOAT32) ((float *)tensor.data)[i] = 1;
-        else ((int64_t *)tensor.data)[i] = 1;
+        else if (info->dtype == BURNISH_INT64) ((int64_t *)tensor.data)[i] = 1;
+        else if (info->dtype == BURNISH_BOOL) ((uint8_t *)tensor.data)[i] = 1;
+        else die("this example feeds float32, int64 and bool inputs only");
     }
     return tensor;
 }
@@ -43,7 +44,8 @@ int main(void) {
 
     int64_t shapes[MOST_TENSORS][MOST_RANK];
     burnish_tensor inputs[MOST_TENSORS];
-    burnish_tensor outputs[MOST_TENSORS] = {{0}}; /* no data: the session supplies it */
+    /* With no data, an output gets its memory from the session, and its shape too, which only the run may know. */
+    burnish_tensor outputs[MOST_TENSORS] = {{0}};
     if (model_input_count() > MOST_TENSORS || model_output_count() > MOST_TENSORS) die("too many tensors");
     for (int i = 0; i < model_input_count(); i++) inputs[i] = ones(model_input_info(i), shapes[i]);
 

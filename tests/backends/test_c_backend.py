@@ -1,5 +1,7 @@
 """The back end for portable C, and its source bundle."""
 
+import io
+import math
 import re
 import subprocess
 import sys
@@ -8,6 +10,7 @@ import tarfile
 import ml_dtypes
 import numpy as np
 import pytest
+from late_graphs import late_graph
 from models import assert_same, build, check, convnet, encoder, normal, parse, reference, tokens
 from needs import needs
 from onnx import TensorProto, helper
@@ -17,7 +20,8 @@ from random_graphs import random_graph, seeds
 import burnish
 
 STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
-SANITISED = ["cc", *STRICT, "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+SANITISERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+SANITISED = ["cc", *STRICT, *SANITISERS]
 
 
 def unpack(model, folder, **options):
@@ -28,21 +32,25 @@ def unpack(model, folder, **options):
     return compiled
 
 
-def run_bundle(model, feeds, folder, want, compiler=SANITISED):
-    """The outputs, which are taken to have the types and shapes of `want`."""
+def run_program(model, feeds, folder, compiler, *sources):
+    """Build the bundle with a program from tests/support/c, run that on `feeds`, and return what it printed."""
     arrays = [feeds[info.name] for info in unpack(model, folder).inputs]
     (folder / "inputs.bin").write_bytes(
         b"".join(np.int64([*a.shape, a.nbytes]).tobytes() + a.tobytes() for a in arrays)
     )
-    subprocess.run(
-        [*compiler, "model.c", C_PROGRAMS / "bundled.c", "-I.", "-lm", "-o", "bundled"], cwd=folder, check=True
-    )
+    subprocess.run([*compiler, *sources, "-I.", "-lm", "-o", "bundled"], cwd=folder, check=True)
     # Sanitisers cannot cope with the wider address randomisation of newer kernels.
-    launcher = ["setarch", "-R"] if compiler is SANITISED else []
+    launcher = ["setarch", "-R"] if SANITISERS[0] in compiler else []
     done = subprocess.run([*launcher, "./bundled"], cwd=folder, capture_output=True)
     if done.returncode:
         raise burnish.RunError(f"status {done.returncode}: {done.stderr.decode()}")
-    *parts, rest = np.split(np.frombuffer(done.stdout, np.uint8), np.cumsum([each.nbytes for each in want]))
+    return done.stdout
+
+
+def run_bundle(model, feeds, folder, want, compiler=SANITISED):
+    """The outputs, which are taken to have the types and shapes of `want`."""
+    printed = run_program(model, feeds, folder, compiler, "model.c", C_PROGRAMS / "bundled.c")
+    *parts, rest = np.split(np.frombuffer(printed, np.uint8), np.cumsum([each.nbytes for each in want]))
     assert not rest.size
     return [part.view(each.dtype).reshape(each.shape) for part, each in zip(parts, want, strict=True)]
 
@@ -52,10 +60,22 @@ def check_bundle(model, feeds, folder, compiler=SANITISED):
     assert_same(run_bundle(model, feeds, folder, want, compiler), want)
 
 
-@pytest.mark.parametrize("seed", seeds(7000, 16, 150))
+@pytest.mark.parametrize("seed", seeds(7000, 10, 150))
 @needs("sanitisers")
 def test_random_graphs_under_sanitisers(seed, tmp_path):
     check_bundle(*random_graph(seed, free_dims=seed % 3 == 0), tmp_path)
+
+
+@pytest.mark.parametrize("seed", seeds(11_000, 3, 100))
+@needs("sanitisers")
+def test_late_graphs_under_sanitisers(seed, tmp_path):
+    model, feeds = late_graph(seed, free_dims=seed % 3 == 0)
+    compiler, sources = ["cc", *SANITISERS, "-pthread"], [C_PROGRAMS / "bundled_session.c", "model_weights.s"]
+    printed, got = io.BytesIO(run_program(model, feeds, tmp_path, compiler, *sources)), []
+    for each in (want := reference(model, feeds)):
+        shape = np.frombuffer(printed.read(8 * each.ndim), np.int64)
+        got.append(np.frombuffer(printed.read(each.itemsize * math.prod(shape)), each.dtype).reshape(shape))
+    assert_same(got, want)
 
 
 @pytest.mark.parametrize(
@@ -91,14 +111,32 @@ def test_the_bundle_needs_no_heap_and_no_threads_and_spells_out_no_weight(tmp_pa
     assert "net_MEMORY_BYTES" in (tmp_path / "net.h").read_text() == (tmp_path / "bundle.h").read_text()
 
 
-def test_the_bundle_has_sessions_on_request(tmp_path):
-    unpack(encoder(), tmp_path)
+def run_example(model, folder):
+    """The numbers that examples/run_model.c prints of the model's only output, which it gets from a session."""
+    unpack(model, folder)
     sources = ["model.c", "model_weights.s", ROOT / "examples/run_model.c"]
     flags = ["-DBURNISH_SESSIONS", "-Wall", "-Wextra", "-Werror", "-I.", "-lm", "-pthread"]
-    subprocess.run(["cc", *sources, *flags, "-o", "example"], cwd=tmp_path, check=True)
-    numbers = subprocess.check_output(["./example"], cwd=tmp_path, text=True).split(":")[1]
+    subprocess.run(["cc", *sources, *flags, "-o", "example"], cwd=folder, check=True)
+    return np.float32(subprocess.check_output(["./example"], cwd=folder, text=True).split(":")[1].split())
+
+
+def test_the_bundle_has_sessions_on_request(tmp_path):
     (want,) = reference(encoder(), dict.fromkeys(["ids", "mask"], np.ones((4, 4), np.int64)))
-    np.testing.assert_allclose(np.float32(numbers.split()), want.flat[:4], atol=1e-5)
+    np.testing.assert_allclose(run_example(encoder(), tmp_path), want.flat[:4], atol=1e-5)
+
+
+def test_late_sizes_need_sessions(tmp_path):
+    model = parse("g (float[3] x, bool[3] keep) => (y) { kept = Compress(x, keep)  y = Neg(kept) }")
+    assert run_example(model, tmp_path).tolist() == [-1, -1, -1]
+    with pytest.raises(burnish.RunError, match="it needs a session: build with -DBURNISH_SESSIONS"):
+        run_program(
+            model,
+            {"x": normal(3), "keep": np.ones(3, bool)},
+            tmp_path,
+            ["cc", *STRICT],
+            "model.c",
+            C_PROGRAMS / "bundled.c",
+        )
 
 
 def test_the_bundle_is_written_with_no_c_compiler(tmp_path, monkeypatch):

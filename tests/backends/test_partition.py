@@ -8,6 +8,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from late_graphs import late_graph
 from models import assert_same, check, convnet, encoder, needs_dnnl, normal, parse, reference, tokens
 from random_graphs import random_graph, seeds
 
@@ -68,9 +69,10 @@ class Moody(DnnlBackend):
 
 
 @needs_dnnl
-@pytest.mark.parametrize("seed", seeds(8000, 24, 250))
-def test_random_graphs_with_random_assignments(seed):
-    model, feeds = random_graph(seed, free_dims=seed % 3 == 0)
+@pytest.mark.parametrize("make_graph", [random_graph, late_graph])
+@pytest.mark.parametrize("seed", seeds(8000, 12, 200))
+def test_random_graphs_with_random_assignments(make_graph, seed):
+    model, feeds = make_graph(seed, free_dims=seed % 3 == 0)
     choose, kinds = random.Random(seed), sorted({node.op_type for node in model.graph.node})
     in_c = "c:" + "+".join(choose.sample(kinds, choose.randint(1, len(kinds))))
     backends = choose.choice([[Moody(seed), in_c], [in_c, Moody(seed), "native"], [Moody(seed), "c"]])

@@ -1,13 +1,17 @@
 """Random graphs against onnxruntime, with guard pages around every tensor."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
-from guarded import plain_scheduler, random_scheduler, run_guarded
+from guarded import guarded_session, plain_scheduler, random_scheduler, run_guarded, run_with_guarded_ports
+from late_graphs import late_graph, nearby_inputs
 from models import assert_same, reference
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 from random_graphs import random_graph, seeds
 
 import burnish
+from burnish.compiler.schedule.plans import default_plan
 from burnish.target import find_target
 
 
@@ -34,6 +38,22 @@ def test_free_dimensions(seed):
 @pytest.mark.parametrize("seed", seeds(3000, 12, 60))
 def test_free_dimensions_with_random_schedules(seed):
     check(seed, free_dims=True, scheduler=random_scheduler(seed))
+
+
+@pytest.mark.parametrize("seed", seeds(10_000, 16, 300))
+def test_late_sizes_and_control_flow(seed):
+    """One library also gets other sizes, counts and conditions. If those do not suit the model, it must not crash."""
+    model, feeds = late_graph(seed, free_dims=seed % 3 == 0)
+    session = guarded_session(model, random_scheduler(seed) if seed % 2 else default_plan)
+    for each in nearby_inputs(feeds, seed):
+        try:
+            want = reference(model, each)
+        except (Fail, InvalidArgument, RuntimeException):
+            with suppress(burnish.RunError):
+                run_with_guarded_ports(session, each)
+        else:
+            assert_same(run_with_guarded_ports(session, each), want)
+    assert_same(run_with_guarded_ports(session, feeds), reference(model, feeds))
 
 
 @pytest.mark.parametrize("seed", seeds(4000, 5, 20))

@@ -1,5 +1,6 @@
 """Seeded random ONNX graphs on awkward sizes."""
 
+import itertools
 import math
 import random
 
@@ -19,6 +20,8 @@ class Generator:
         self.random = random.Random(seed)
         self.numpy = np.random.default_rng(seed)
         self.nodes, self.feeds, self.weights, self.shapes = [], {}, {}, {}
+        self.numbers = itertools.count()
+        self.lists = set()  # the inputs whose length decides a rank, and so is never free
 
     def size(self):
         return self.random.choice(SIZES)
@@ -41,11 +44,27 @@ class Generator:
             return self.random.choice(alike)
         return self.random.choice([self.constant, self.constant, self.feed])(self.values(shape, scale))
 
+    def name(self):
+        return f"t{next(self.numbers)}"
+
+    def several(self, op_type, inputs, count, **attributes):
+        """Add a node with `count` outputs. Later moves use only those that are given a shape in `shapes`."""
+        names = [self.name() for _ in range(count)]
+        self.nodes.append(helper.make_node(op_type, inputs, names, **attributes))
+        return names
+
+    def other(self, op_type, inputs, **attributes):
+        return self.several(op_type, inputs, 1, **attributes)[0]
+
     def node(self, op_type, inputs, shape, **attributes):
-        name = f"t{len(self.nodes)}"
-        self.nodes.append(helper.make_node(op_type, inputs, [name], **attributes))
-        self.shapes[name] = tuple(shape)
+        self.shapes[name := self.other(op_type, inputs, **attributes)] = tuple(shape)
         return name
+
+    def model(self, inputs, outputs):
+        return build(self.nodes, inputs, outputs, self.weights)
+
+    def move(self, x, shape):
+        getattr(self, self.random.choice(MOVES))(x, shape)
 
     def integers(self, values):
         return self.constant(np.array(values, np.int64))
@@ -187,25 +206,28 @@ MOVES = [
 ]
 
 
-def random_graph(seed, free_dims=False):
+def random_graph(seed, free_dims=False, kind=Generator):
     """A model and its inputs. With `free_dims`, most of the inputs' dimensions have names instead of sizes."""
-    generator = Generator(seed, free_dims)
+    generator = kind(seed, free_dims)
     choose = generator.random
     shape = [generator.size() for _ in range(choose.choice([1, 2, 3, 3, 4, 4, 4]))]
     generator.shapes[generator.feed(generator.values(shape))] = tuple(shape)
     wanted = choose.randint(2, 10)
-    while len(generator.nodes) < wanted:
+    while len(generator.shapes) <= wanted:
         usable = [name for name, shape in generator.shapes.items() if math.prod(shape) <= 40_000] or ["x0"]
         x = usable[-1] if choose.random() < 0.8 else choose.choice(usable)
-        getattr(generator, choose.choice(MOVES))(x, generator.shapes[x])
+        generator.move(x, generator.shapes[x])
     used = {name for node in generator.nodes for name in node.input}
-    outputs = [node.output[0] for node in generator.nodes if node.output[0] not in used or choose.random() < 0.1]
+    outputs = [name for name in list(generator.shapes)[1:] if name not in used or choose.random() < 0.1]
     fixed = {0, 1, *choose.sample(SIZES, 2)} if free_dims else None
     inputs = {
-        name: (array.dtype, [n if fixed is None or n in fixed else f"n{n}" for n in array.shape])
+        name: (
+            array.dtype,
+            [n if fixed is None or n in fixed or name in generator.lists else f"n{n}" for n in array.shape],
+        )
         for name, array in generator.feeds.items()
     }
-    return build(generator.nodes, inputs, outputs, generator.weights), generator.feeds
+    return generator.model(inputs, outputs), generator.feeds
 
 
 def seeds(first, quick, slow):

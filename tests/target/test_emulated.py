@@ -14,6 +14,7 @@ import pytest
 from click.testing import CliRunner
 from fakes import layers
 from guarded import _planned, random_scheduler
+from late_graphs import late_graph
 from models import assert_same, convnet, encoder, minilm, normal, reference, residual_layers, sentences
 from needs import needs
 from random_graphs import random_graph, seeds
@@ -54,10 +55,11 @@ def command(*arguments):
 
 @pytest.mark.parametrize("is_random", [False, True], ids=["default", "random"])
 @pytest.mark.parametrize("free_dims", [False, True], ids=["fixed", "free"])
-@pytest.mark.parametrize("seed", seeds(0, 2, 18))
-def test_random_graphs(emulated, seed, free_dims, is_random):
+@pytest.mark.parametrize("make_graph", [random_graph, late_graph])
+@pytest.mark.parametrize("seed", seeds(0, 1, 19))
+def test_random_graphs(emulated, seed, make_graph, free_dims, is_random):
     (target, device), seed = emulated, 7000 + 100 * seed + 10 * free_dims + is_random
-    model, feeds = random_graph(seed, free_dims)
+    model, feeds = make_graph(seed, free_dims)
     bundle = build_library(_planned(model), target, random_scheduler(seed) if is_random else default_plan, "model", 3)
     with DeviceModel(bundle, device).session() as session:
         assert_same(session.run(None, feeds), reference(model, feeds))
