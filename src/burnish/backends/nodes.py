@@ -8,6 +8,7 @@ from burnish.compiler.graph.simplify import reachable
 from burnish.compiler.ir.expr import Tensor
 from burnish.compiler.ir.graph import Graph, Operation, Stage
 from burnish.compiler.ir.index import is_late
+from burnish.compiler.ir.stretching import Stride
 
 
 class NodeGraph:
@@ -83,7 +84,9 @@ class NodeGraph:
             return "it holds a graph"
         operation = self.operations[node]
         extents = (extent for value in node.inputs + node.outputs if value for extent in value.shape)
-        symbols = (symbol for stage in self.stages[node] for symbol in stage.symbols)
+        symbols = [symbol for stage in self.stages[node] for symbol in stage.symbols]
+        if any(isinstance(symbol, Stride) for symbol in symbols):
+            return "only the run shows whether it broadcasts"
         if operation in self._finding_sizes or is_late(*extents, *symbols):
             return "its sizes are known only during the run"
         if operation in self._data_independent or not any(node.outputs):

@@ -239,7 +239,7 @@ class Context:
         """Return the elements of an argument that must be constant, as Python numbers."""
         elements = self.elements(tensor, what)
         if not all(isinstance(element, Const) for element in elements):
-            if contains((Load, LateSymbol), *elements):
+            if contains(Load, *elements) or is_late(*elements):
                 self.fail_for_value(tensor, what)
             self.fail_for_dims(f"its {what} depends on the dimensions")
         return [element.value.item() for element in elements if isinstance(element, Const)]

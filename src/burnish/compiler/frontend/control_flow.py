@@ -11,8 +11,7 @@ from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.late import assign, new_symbol
 from burnish.compiler.ir.expr import TRUE, Expr, Tensor, cast, const, op, select, value_of
 from burnish.compiler.ir.graph import Carry, ControlRegion, Stage, axes_for, enclosing
-from burnish.compiler.ir.index import MAX_EXTENT, Index, LateSymbol, Shape, flatten, nonnegative, product
-from burnish.compiler.ir.node import find
+from burnish.compiler.ir.index import MAX_EXTENT, Index, LateSymbol, Shape, flatten, late_symbols, nonnegative, product
 from burnish.compiler.ir.scalars import INT64
 
 NO_LIMIT = 2**60  # as a number of iterations
@@ -136,7 +135,7 @@ class _Loop:
 
     def varies(self, extent: Index) -> bool:
         """Whether `extent` may differ between iterations."""
-        return not self.outer_symbols.issuperset(find(LateSymbol, extent))
+        return not self.outer_symbols.issuperset(late_symbols(extent))
 
     def stand_in(self, update: Tensor) -> Tensor:
         """Make a first value like `update`, and require that the loop runs, so that nobody sees that value."""

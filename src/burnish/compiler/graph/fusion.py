@@ -20,6 +20,7 @@ from burnish.compiler.ir.expr import Expr, Guard, Load, Lookup, Reduce, Tensor
 from burnish.compiler.ir.graph import Family, Graph, Stage
 from burnish.compiler.ir.index import Shape, Var, extents, is_affine, nominal, product
 from burnish.compiler.ir.node import find, substitute
+from burnish.compiler.ir.stretching import Stride
 
 MAX_DEPTH = 64  # of a fused expression, since passes recurse over it
 MAX_STAGES = 96  # fused into one, since each fusion rebuilds the whole expression
@@ -131,7 +132,8 @@ def _find_use(group: _FusedGroup, producer: Stage, row_extents: Shape | None) ->
     loops = list(dict.fromkeys(reader.axes + reader.inner_axes if is_reduced else reader.axes))
     if is_per_row:
         loops = [axis for axis in loops if axis not in row]
-    evaluations = product(extents(loops)) if reader.sweep is None else reader.points
+    unstretched = {stride.wanted: stride.extent for stride in find(Stride, load)}  # as is usual
+    evaluations = product(unstretched.get(n, n) for n in extents(loops)) if reader.sweep is None else reader.points
     is_once = nominal(evaluations) <= nominal(producer.output.size)
     return _Use(load, is_reduced, is_guarded, row, is_per_row, is_once)
 

@@ -14,10 +14,11 @@ from burnish.compiler.graph.fusion import is_padding
 from burnish.compiler.graph.patterns import find_convolution, suits_strassen
 from burnish.compiler.graph.rounding import rounding_sensitive
 from burnish.compiler.ir.expr import Fault, Load, Tensor
-from burnish.compiler.ir.graph import ORDERED_FAMILIES, External, Graph, Stage, enclosing
-from burnish.compiler.ir.index import MAX_EXTENT, Index, Symbol, nominal, terms
+from burnish.compiler.ir.graph import ORDERED_FAMILIES, ControlRegion, External, Graph, Stage, enclosing
+from burnish.compiler.ir.index import MAX_EXTENT, Index, Symbol, nominal, product, terms
 from burnish.compiler.ir.node import Node, find, substitute
 from burnish.compiler.ir.program import Call, Kernel, Program
+from burnish.compiler.ir.stretching import equal_symbols
 
 # These do not depend on the target, so that a model has the same kernels, and finds its records, on any.
 LONGEST_CHAIN = 4
@@ -29,6 +30,7 @@ MAX_OFFSET = MAX_EXTENT + 2  # no dimension or loop counter has this bound, so n
 def extract_kernels(graph: Graph, exact: bool) -> Program:
     """Turn the graph into calls to kernels. `exact` rules out algorithms that round unlike the direct sum."""
     uses = Counter(tensor for stage in graph.stages for tensor in (stage.output, *stage.inputs))
+    uses.update(tensor for stage in graph.stages for tensor in _inputs(stage.otherwise) - set(stage.inputs))
     uses.update(tensor.flat for tensor in graph.kept)
     ranks = {symbol: rank for rank, symbol in enumerate(graph.all_symbols)}
     chains: dict[int, tuple[Stage, ...]] = {}  # by the number of their last stage, which is where they run
@@ -44,8 +46,23 @@ def extract_kernels(graph: Graph, exact: bool) -> Program:
 
     candidates = {chain[-1] for chain in chains.values() if not exact and _has_faster_algorithm(chain)}
     inexact = candidates - rounding_sensitive(graph, candidates)
-    calls = [_call(chain, chain[-1] not in inexact, ranks) for chain in chains.values()]
+    calls = [call for chain in chains.values() for call in _calls(chain, chain[-1] not in inexact, ranks)]
     return Program(graph, tuple(_interleaved(calls, graph.externals)))
+
+
+def _inputs(stages: Sequence[Stage]) -> set[Tensor]:
+    return {tensor for stage in stages for tensor in stage.inputs}
+
+
+def _calls(chain: Sequence[Stage], exact: bool, ranks: Mapping[Symbol, int]) -> list[Call]:
+    """Return the chain's call. If it assumes that nothing is stretched, add calls for the other runs."""
+    call = _call(chain, exact, ranks)
+    strides = dict.fromkeys(stride for stage in chain for stride in stage.assumed)
+    if not strides:
+        return [call]
+    usual, unusual = (ControlRegion(call.region, count) for count in (product(strides), 1 - product(strides)))
+    general = (each for stage in chain for each in (stage.otherwise if stage.assumed else [stage]))
+    return [replace(call, region=usual), *(replace(_call([each], True, ranks), region=unusual) for each in general)]
 
 
 def _interleaved(calls: Sequence[Call], externals: Sequence[External]) -> Iterator[Call | External]:
@@ -67,6 +84,8 @@ def _continues(chain: tuple[Stage, ...], stage: Stage, exact: bool, ranks: Mappi
     if {stage.backend, chain[-1].backend} != {"native"}:
         return False
     if stage.region is not chain[-1].region or stage.family in ORDERED_FAMILIES or not is_dense(chain[-1]):
+        return False
+    if any(each.assumed and not each.otherwise for each in (*chain, stage)):  # it serves a usual version only
         return False
     if not exact and (find_convolution(stage) or find_convolution(chain[-1])):
         return _is_padding_of_convolution(chain, stage)
@@ -112,9 +131,12 @@ def _call(chain: Sequence[Stage], exact: bool, ranks: Mapping[Symbol, int]) -> C
     offsets: dict[Symbol, Index] = {}
     if len(chain) == 1 and chain[0].family == "map":
         chain = [_without_offsets(chain[0], offsets)]
-    symbols = {symbol for stage in chain for symbol in stage.symbols if symbol not in offsets}
-    given = [*sorted(symbols, key=ranks.__getitem__), *offsets]
+    equal = equal_symbols(stride for stage in chain for stride in stage.assumed)
+    symbols = {equal.get(symbol, symbol) for stage in chain for symbol in stage.symbols if symbol not in offsets}
+    given = [*sorted(symbols, key=lambda symbol: (ranks.get(symbol, -1), symbol.order)), *offsets]
     dimensions = {symbol: Symbol(f"d{number}", symbol.low, symbol.high) for number, symbol in enumerate(given)}
+    own = tuple(dimensions.values())
+    dimensions |= {symbol: dimensions[leader] for symbol, leader in equal.items() if leader in dimensions}
 
     labels = ["y", *(f"x{n + 1}" for n in range(len(inputs))), *(f"t{n}" for n in range(len(chain) - 1))]
     tensors = {
@@ -124,8 +146,10 @@ def _call(chain: Sequence[Stage], exact: bool, ranks: Mapping[Symbol, int]) -> C
     faults = find(Fault, *(part for stage in chain for part in stage.parts))
     names: dict[Node, Node] = dict([*tensors.items(), *dimensions.items()])
     names.update((fault, Fault(str(number))) for number, fault in enumerate(faults))
-    stages = tuple(replace(rename_axes(stage, names), origins=(), region=None) for stage in chain)
-    kernel = Kernel(stages, tuple(tensors[tensor] for tensor in arguments), tuple(dimensions.values()), exact)
+    stages = tuple(
+        replace(rename_axes(stage, names), origins=(), region=None, assumed=(), otherwise=()) for stage in chain
+    )
+    kernel = Kernel(stages, tuple(tensors[tensor] for tensor in arguments), own, exact)
     values = tuple(offsets.get(symbol, symbol) for symbol in given)
     origins = tuple(dict.fromkeys(origin for stage in chain for origin in stage.origins))
     return Call(kernel, arguments, values, tuple(fault.message for fault in faults), origins, chain[-1].region)

@@ -20,6 +20,7 @@ from burnish.compiler.ir.graph import ORDERED_FAMILIES, Family, Graph, LazyConst
 from burnish.compiler.ir.index import Index, Shape, Var, extents, flatten, is_affine, nominal, product
 from burnish.compiler.ir.node import Node, find, free_in, rewrite, substitute
 from burnish.compiler.ir.scalars import Array
+from burnish.compiler.ir.stretching import Stride
 
 SHORTEST_ROW = 8  # elements: vectors run across shorter rows, not along them
 
@@ -28,7 +29,10 @@ def choose_layouts(graph: Graph) -> Graph:
     """Afterwards every load and store has one index, and a stage's last axis is the one to vectorise."""
     layouts = _Layouts(graph)
     for stage in graph.stages:
-        layouts.place(stage)
+        if strides := tuple(symbol for symbol in stage.symbols if isinstance(symbol, Stride)):
+            layouts.place_both_versions(stage, strides)
+        else:
+            layouts.place(stage)
     return replace(
         graph, stages=tuple(layouts.stages), constants=LazyConstants(layouts.constants), labels=layouts.labels
     )
@@ -86,6 +90,15 @@ class _Layouts:
         stage = split_axes(replace(stage, output=store.tensor, index=store.indices))
         # Winograd's method needs a convolution's height and width as separate axes.
         self.stages.append(stage if find_convolution(stage) else merge_axes(stage))
+
+    def place_both_versions(self, stage: Stage, strides: tuple[Stride, ...]) -> None:
+        """Place a stage that may have to stretch an operand. The version that need not decides the layout."""
+        start = len(self.stages)
+        self.place(stage.substitute(dict.fromkeys(strides, 1)))
+        usual = [replace(each, assumed=strides) for each in self.stages[start:]]
+        self.place(stage)
+        usual[-1] = replace(usual[-1], otherwise=tuple(self.stages[start + len(usual) :]))
+        self.stages[start:] = usual
 
     def flat_variable(self, node: Node) -> Load | None:
         if isinstance(node, Load) and node.tensor.role != "constant":

@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 from burnish.compiler.ir.expr import TRUE, Choose, Expr, Load, Reduce, Tensor
-from burnish.compiler.ir.index import Index, LateSymbol, Shape, Symbol, Var, extents, product
+from burnish.compiler.ir.index import Index, LateSymbol, Shape, Symbol, Var, extents, late_symbols, product
 from burnish.compiler.ir.node import cached_property, find, rewrite, substitute
 from burnish.compiler.ir.scalars import Array
+from burnish.compiler.ir.stretching import Stride
 from burnish.compiler.ir.sweeps import Sweep
 from burnish.runtime.manifest import NodeInfo
 
@@ -45,7 +46,7 @@ class Origin:
 class ControlRegion:
     """Consecutive stages that run up to `count` times, for as long as the single element of `condition` is true.
 
-    With a `counter` it is a loop, and without one a branch. No element is written twice within one iteration, so passes
+    With a `counter` it is a loop, and otherwise a branch. No element is written twice within one iteration, so passes
     may move a stage within its region as freely as anywhere else. `Carry` passes values on to the next iteration.
     """
 
@@ -79,7 +80,7 @@ def conditions(region: ControlRegion | None) -> list[Tensor]:
 
 def sources(*values: Index) -> list[Tensor]:
     """The tensors behind the late symbols in `values`."""
-    return [symbol.source for symbol in find(LateSymbol, *values) if symbol.source is not None]
+    return [symbol.source for symbol in late_symbols(*values) if symbol.source is not None]
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,9 @@ class Stage:
     region: ControlRegion | None = None
     where: Expr = TRUE
     backend: str = "native"  # the back end that generates its code
+    # The layout pass sets these strides to 1. Unless they all are at run time, `otherwise` runs in the stage's place.
+    assumed: tuple[Stride, ...] = ()
+    otherwise: tuple["Stage", ...] = ()
 
     @property
     def parts(self) -> tuple[Expr | Index, ...]:

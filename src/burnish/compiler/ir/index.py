@@ -121,6 +121,12 @@ class LateSymbol(Symbol):
     fault: str
 
 
+class DerivedSymbol(Symbol):
+    """A name for `formula`. The passes see only the name, which keeps their indices simple."""
+
+    formula: Index
+
+
 class Ranged(Atom):
     """An atom about which the algebra knows only that it lies in [0, extent)."""
 
@@ -549,14 +555,28 @@ def size_at(value: Index, sizes: Mapping[Symbol, int]) -> int:
     """Evaluate `value` at the given sizes of the dimensions. Loop counters, which `sizes` lacks, are at their start."""
     if isinstance(value, int):
         return value
-    result = substitute(value, {symbol: sizes.get(symbol, symbol.low) for symbol in find(Symbol, value)})
+
+    def size(symbol: Symbol) -> int:
+        return size_at(symbol.formula, sizes) if isinstance(symbol, DerivedSymbol) else sizes.get(symbol, symbol.low)
+
+    result = substitute(value, {symbol: size(symbol) for symbol in find(Symbol, value)})
     assert isinstance(result, int)
     return result
 
 
-def is_late(*values: Index) -> bool:
+def base_symbols(*values: object) -> list[Symbol]:
+    """The symbols on which the values depend, with each derived one replaced by those of its formula."""
+    found = (base_symbols(s.formula) if isinstance(s, DerivedSymbol) else [s] for s in find(Symbol, *values))
+    return list(dict.fromkeys(symbol for symbols in found for symbol in symbols))
+
+
+def late_symbols(*values: object) -> list[LateSymbol]:
+    return [symbol for symbol in base_symbols(*values) if isinstance(symbol, LateSymbol)]
+
+
+def is_late(*values: object) -> bool:
     """Whether any of the values is known only during the run."""
-    return bool(find(LateSymbol, *values))
+    return bool(late_symbols(*values))
 
 
 def flatten(indices: Sequence[Index], shape: Sequence[Index]) -> Index:

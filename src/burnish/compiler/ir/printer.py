@@ -142,7 +142,7 @@ def format_region(region: ControlRegion | None) -> str:
     text = ""
     for each in enclosing(region):
         if each.counter is None:
-            text += f"[if {each.condition}] "
+            text += f"[if {each.condition or each.count}] "
         elif each.condition is None:
             text += f"[{each.counter} < {each.count}] "
         else:
@@ -155,6 +155,9 @@ def format_stage(stage: Stage) -> str:
     head += f"{stage.family} {_declare(stage.output)} for {_ranges(stage.axes) or 'one point'}"
     head += ":" if stage.where is TRUE else f" if {stage.where}:"
     lines = _assignment(f"{stage.output}[{_commas(stage.index)}]", stage.body)
+    if stage.assumed:
+        lines.append(f"unless {' and '.join(f'{stride} is 1' for stride in stage.assumed)}:")
+        lines += (_INDENT + line for other in stage.otherwise for line in format_stage(other).splitlines())
     return f"\n{_INDENT}".join([head + _comment(stage.origins), *lines])
 
 

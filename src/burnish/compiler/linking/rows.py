@@ -12,8 +12,7 @@ from typing import Literal
 
 from burnish.compiler.ir.expr import Tensor
 from burnish.compiler.ir.graph import RUNTIME_SYMBOLS, ControlRegion, DimensionCheck, Graph, enclosing
-from burnish.compiler.ir.index import Index, LateSymbol, Symbol, is_late
-from burnish.compiler.ir.node import find
+from burnish.compiler.ir.index import Index, LateSymbol, base_symbols, is_late, late_symbols
 from burnish.compiler.ir.steps import Step
 
 
@@ -51,7 +50,7 @@ def nest_steps(graph: Graph, steps: Iterable[Step]) -> list[StepRow]:
         body += binds(state for state, _ in carries[region])
         head = Step(arguments=() if region.condition is None else (region.condition.flat,))
         if region.counter is None:
-            return [StepRow("IF", head, length=len(body)), *body]
+            return [StepRow("IF", head, region.count, length=len(body)), *body]
         return [StepRow("REPEAT", head, region.count, region.counter, len(body)), *body]
 
     def nest(region: ControlRegion | None, steps: Iterable[Step]) -> list[StepRow]:
@@ -71,7 +70,7 @@ def _with_checks(parts: Sequence[list[StepRow]], checks: Iterable[DimensionCheck
     bound_in = {row.symbol: number for number, part in enumerate(parts, 1) for row in part if row.kind == "BIND"}
     following = defaultdict(list)
     for check in checks:
-        numbers = (bound_in.get(symbol, 0) for symbol in find(LateSymbol, check.margin))
+        numbers = (bound_in.get(symbol, 0) for symbol in late_symbols(check.margin))
         following[max(numbers, default=0)].append(_check_row(check))
     for number, part in enumerate([[], *parts]):
         yield from (*part, *following[number])
@@ -88,6 +87,6 @@ def _bind_row(symbol: LateSymbol) -> StepRow:
 
 def _check_row(check: DimensionCheck) -> StepRow:
     """A check of late sizes lists its symbols, with their names, so that its message can give their values."""
-    shown = [each for each in find(Symbol, check.margin) if each not in RUNTIME_SYMBOLS and is_late(check.margin)]
+    shown = [each for each in base_symbols(check.margin) if each not in RUNTIME_SYMBOLS and is_late(check.margin)]
     step = Step(dimensions=tuple(shown), faults=(check.message, *(symbol.name for symbol in shown)))
     return StepRow("CHECK", step, check.margin)

@@ -9,8 +9,8 @@ from itertools import accumulate
 from burnish.compiler.ir.expr import Tensor
 from burnish.compiler.ir.graph import RUN_NUMBER, External, Graph, Port
 from burnish.compiler.ir.index import (
+    DerivedSymbol,
     Index,
-    LateSymbol,
     Max,
     Min,
     Pair,
@@ -19,10 +19,10 @@ from burnish.compiler.ir.index import (
     Symbol,
     ceil_div,
     is_late,
+    late_symbols,
     maximum,
     nominal,
 )
-from burnish.compiler.ir.node import find
 from burnish.compiler.ir.steps import Place
 from burnish.compiler.linking.modules import Module, ModuleTree
 from burnish.compiler.linking.rows import StepRow, is_early
@@ -50,7 +50,7 @@ class _DerivedValues:
         if value not in self.numbers:
             text = self._compute(value)
             self.numbers[value] = len(self.numbers)
-            for bound in [self.numbers[symbol] for symbol in find(LateSymbol, value)] or [-1]:
+            for bound in [self.numbers[symbol] for symbol in late_symbols(value)] or [-1]:
                 self._lines[bound].append(f"        values[{self.numbers[value]}] = {text};")
         return self.numbers[value]
 
@@ -69,6 +69,8 @@ class _DerivedValues:
         match value:
             case int():
                 return str(max(-_HUGE, min(value, _HUGE)))
+            case DerivedSymbol():
+                return self._operand(value.formula)
             case Polynomial(terms):
                 products = [fold("mul", [self._operand(factor), *map(self._operand, atoms)]) for atoms, factor in terms]
                 return fold("add", products)

@@ -76,7 +76,7 @@ typedef struct {
         BRT_MODULE, /* run `region`, whose arguments start at `first_place` */
         BRT_REPEAT, /* run the next `length` steps `value` times, counting in `symbol`; if it has a place, only while
                        the bool there is true */
-        BRT_IF,     /* run the next `length` steps if the bool at `first_place` is true */
+        BRT_IF,     /* the same with no counter, for a `value` of 0 or 1 */
         BRT_CHECK,  /* fail with the message `first_fault` if `value` is negative. If that is late, the dimensions are
                        the values to show, and the next faults their names */
         BRT_BIND,   /* give `symbol` the int64 at `first_place`, or fail if that is not between the two dimensions */

@@ -105,13 +105,16 @@ static void swap_places(run_state *run, const brt_place *pair) {
     run->slot_offsets[pair[1].at] = first;
 }
 
-static bool holds(const run_state *run, const brt_step *step) { return *(const char *)run->arguments[step->first_place]; }
+/* Whether the region that `step` opens runs again, after it has run `times` times. */
+static bool goes_on(const run_state *run, const brt_step *step, int64_t times) {
+    return times < run->values[step->value] && (!step->place_count || *(const char *)run->arguments[step->first_place]);
+}
 
 static int32_t run_steps(run_state *run, const brt_step *steps, int32_t count, burnish_error *error);
 
 static int32_t repeat(run_state *run, const brt_step *step, burnish_error *error) {
     int32_t status = BURNISH_OK;
-    for (int64_t t = 0; !status && t < run->values[step->value] && (!step->place_count || holds(run, step)); t++) {
+    for (int64_t t = 0; !status && goes_on(run, step, t); t++) {
         set_symbol(run, step->symbol, t);
         status = run_steps(run, step + 1, step->length, error);
         if (!status) status = place_arguments(run, step, error); /* the condition is a state, and has moved */
@@ -128,7 +131,7 @@ static int32_t run_steps(run_state *run, const brt_step *steps, int32_t count, b
         case BRT_CALL:
         case BRT_MODULE: status = run->hooks.call(run, step, error); break;
         case BRT_REPEAT: status = repeat(run, step, error); break;
-        case BRT_IF: status = holds(run, step) ? run_steps(run, step + 1, step->length, error) : BURNISH_OK; break;
+        case BRT_IF: status = goes_on(run, step, 0) ? run_steps(run, step + 1, step->length, error) : BURNISH_OK; break;
         case BRT_CHECK: status = check_sizes(run, step, error); break;
         case BRT_BIND: status = bind_symbol(run, step, error); break;
         case BRT_SWAP: swap_places(run, run->program->places + step->first_place); break;

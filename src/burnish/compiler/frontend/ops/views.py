@@ -15,6 +15,7 @@ from burnish.compiler.ir.expr import Expr, Operand, Tensor, combined, guard, ins
 from burnish.compiler.ir.index import (
     Index,
     Shape,
+    Symbolic,
     Var,
     ceil_div,
     flatten,
@@ -24,6 +25,8 @@ from burnish.compiler.ir.index import (
     product,
     unflatten,
 )
+from burnish.compiler.ir.node import find
+from burnish.compiler.ir.stretching import members_of
 
 
 def replaced(values: Shape, axis: int, *new: Index) -> Shape:
@@ -81,6 +84,7 @@ def reshape(node: Context, x: Tensor, target: Tensor) -> Tensor:
         if extent != -1:
             # If a free extent is 0 at run time, ONNX takes the input's instead, so that must then be 0 too.
             node.require(extent - (minimum(x.shape[axis], 1) if zero_copies and axis < x.rank else 0), cause)
+    x = _narrowed(node, x, shape, cause)
     if -1 in shape:
         others = product(extent for extent in shape if extent != -1)
         if others == 0:
@@ -88,6 +92,21 @@ def reshape(node: Context, x: Tensor, target: Tensor) -> Tensor:
         shape[shape.index(-1)] = x.size // others
     node.require_equal(product(shape), x.size, cause)
     return reshaped(node, x, shape)
+
+
+def _narrowed(node: Context, x: Tensor, target: Sequence[Index], cause: str) -> Tensor:
+    """Where `x` has the broadcast of two extents and `target` only one of them, require the two to be equal.
+
+    A model may add a mask to its activations, and reshape the sum to their shape. Only so does that stay a plain view.
+    """
+    named = find(Symbolic, *target)
+    shape = list(x.shape)
+    for axis, extent in enumerate(shape):
+        parts = [part for part in named if members_of(part) < members_of(extent)]
+        if parts and extent not in named:
+            node.require_equal(extent, parts[-1], cause)
+            shape[axis] = parts[-1]
+    return x if tuple(shape) == x.shape else node.compute(shape, x.__getitem__)
 
 
 def _reshaped_by_data(node: Context, x: Tensor, elements: Sequence[Expr], *, zero_copies: bool) -> Tensor:
