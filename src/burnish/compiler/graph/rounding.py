@@ -54,6 +54,9 @@ class _Analysis:
         self.bounds: dict[Node, float] = {}
         self.sources: dict[Tensor, list[Node]] = defaultdict(list)  # what each tensor's elements are made of
         writers = Counter(stage.output for stage in graph.stages)
+        for carry in graph.carries:
+            self.sources[carry.state.flat].append(carry.update.flat)
+            writers[carry.state.flat] += 1
         for stage in graph.stages:
             self.sources[stage.output].append(stage.body)
             if writers[stage.output] == 1:

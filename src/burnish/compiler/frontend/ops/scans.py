@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from burnish.compiler.frontend.context import Context
+from burnish.compiler.frontend.control_flow import while_loop
 from burnish.compiler.frontend.ops.arguments import one_number, require_rank
 from burnish.compiler.frontend.ops.rankings import position_of_best
 from burnish.compiler.frontend.ops.sources import filled
@@ -66,5 +67,4 @@ def determinant(node: Context, x: Tensor) -> Tensor:
 
         return [node.compute(matrix.shape, eliminated), node.compute(batch, extended)]
 
-    results = node.loop(size, [x, filled(node, batch, 1, x.dtype)], eliminate)[1]
-    return node.compute(batch, lambda i: results[(size, *i)])
+    return while_loop(node, size, [x, filled(node, batch, 1, x.dtype)], eliminate)[1]
