@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 
 import burnish
 
-TYPES = [np.float32, np.float64, pytest.param(np.int32, marks=pytest.mark.slow), np.int64]
+TYPES = [np.float32, np.float64, *(pytest.param(dtype, marks=pytest.mark.slow) for dtype in (np.int32, np.int64))]
 TRANSFORMS = ["NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT"]
 
 
@@ -114,7 +114,7 @@ def linear_classifier(x, count, labels, **attributes):
     return ml_model("LinearClassifier", x, **attributes)
 
 
-@pytest.mark.parametrize("transform", TRANSFORMS[:3])
+@pytest.mark.parametrize("transform", [pytest.param("NONE", marks=pytest.mark.slow), "SOFTMAX", "LOGISTIC"])
 @pytest.mark.parametrize(("count", "labels"), [(1, [5, 7]), (2, [5, 7]), (20, list(range(20, 0, -1)))])
 def test_linear_classifier(count, labels, transform):
     check(linear_classifier(rows_of(4), count, labels, post_transform=transform), {"x": normal(37, 4)})

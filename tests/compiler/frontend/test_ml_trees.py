@@ -223,7 +223,7 @@ def test_tree_ensemble_with_sets(dtype, aggregate, transform):
         leaf_targetids=random.integers(2, size=trees * (size + 1)).tolist(),
         leaf_weights=random.normal(size=trees * (size + 1)).astype(dtype),
     )
-    # onnxruntime looks a feature up in a set after casting it to an integer, so these are whole numbers, or NaN.
+    # For a set with a negative number onnxruntime truncates the feature, so these are whole numbers, or NaN.
     batches = [random.choice([-2, -1, 0, 1, 2, 3, np.nan], (rows, COLUMNS)).astype(dtype) for rows in (1, 75)]
     check(model, *({"x": x} for x in batches))
 
