@@ -227,13 +227,13 @@ def test_all_unsupported_operators_are_listed_with_their_nodes():
     nodes = [
         make_node("Frobnicate", ["x"], ["a"], "first"),
         make_node("Frobnicate", ["a"], ["b"], "second"),
-        make_node("NonZero", ["b"], ["c"], "third"),
+        make_node("ImageDecoder", ["b"], ["c"], "third"),
         make_node("Relu", ["c"], ["y"], "fourth", domain="org.example"),
     ]
     with pytest.raises(ModelError) as error:
         burnish.compile(build(nodes, FEEDS, ["y"]))
     listed = [line.strip() for line in str(error.value).splitlines()[1:]]
-    assert listed == ["Frobnicate: 'first', 'second'", "NonZero: 'third'", "org.example.Relu: 'fourth'"]
+    assert listed == ["Frobnicate: 'first', 'second'", "ImageDecoder: 'third'", "org.example.Relu: 'fourth'"]
 
 
 def test_a_value_that_chooses_axes_is_refused_by_name():

@@ -333,6 +333,7 @@ def test_recurrent_layers_with_ragged_batches(op_type, gates, attributes):
 
 def test_short_time_transform_of_any_length():
     agree_at_sizes("STFT", ["b", "n", 1], [(1, 20, 1), (2, 75, 1)], [np.array(7), normal(20)])
+    agree_at_sizes("STFT", ["b", "n"], [(1, 20), (2, 75)], [np.array(7), normal(20)])
 
 
 def test_fourier_transform_of_any_length():

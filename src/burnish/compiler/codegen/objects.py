@@ -34,19 +34,19 @@ class ObjectCompiler:
         self._workers_left = min(usable_cores() - 1, MOST_WORKERS) if can_start else 0
         self._workers: list[tuple[subprocess.Popen[bytes], threading.Thread]] = []
         self._new_bytes = 0  # submitted since the last worker started
-        self._unsaved: set[str] = set()
+        self._unsaved: deque[tuple[str, bytes]] = deque()  # modules and their objects
         self._changed = threading.Condition()  # guards the rest
         self._queue: deque[str] = deque()
         self._objects: dict[str, bytes | BuildError | None] = {}  # by the module's text; None until it is compiled
         self._is_closed = False
 
     def submit(self, module: str) -> None:
+        self._save_finished()
         if module in self._objects:
             return
         self._objects[module] = self._store.find(self._key(module))
         if self._objects[module] is None:
             self._enqueue(module)
-            self._unsaved.add(module)
             self._new_bytes += len(module)
         if self._workers_left and self._new_bytes >= BYTES_PER_WORKER:
             self._workers_left, self._new_bytes = self._workers_left - 1, 0
@@ -66,10 +66,14 @@ class ObjectCompiler:
             from burnish.compiler.codegen.machine import compile_object  # a model that is all cached needs no LLVM
 
             self._finish(waiting, compile_object(waiting, self._target.architecture, self._target.features))
-        if module in self._unsaved:  # here, since a feeder would wait for the GIL after each system call
-            self._unsaved.remove(module)
-            self._store.keep(self._key(module), result)
+        self._save_finished()
         return result
+
+    def _save_finished(self) -> None:
+        """Cache objects soon, in case the process is ended. A feeder would wait for the GIL after each system call."""
+        while self._unsaved:
+            module, code = self._unsaved.popleft()
+            self._store.keep(self._key(module), code)
 
     def close(self) -> None:
         """End the workers. What is left in the queue is then compiled only when it is asked for."""
@@ -91,6 +95,8 @@ class ObjectCompiler:
             self._changed.notify_all()
 
     def _finish(self, module: str, result: bytes | BuildError) -> None:
+        if isinstance(result, bytes):
+            self._unsaved.append((module, result))
         with self._changed:
             self._objects[module] = result
             self._changed.notify_all()

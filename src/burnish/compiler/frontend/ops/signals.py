@@ -8,7 +8,7 @@ from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.ops.arguments import one_index, one_number, require_rank, require_shape
 from burnish.compiler.frontend.ops.resize import as_float
 from burnish.compiler.frontend.ops.table import operator
-from burnish.compiler.frontend.ops.views import replaced
+from burnish.compiler.frontend.ops.views import replaced, reshaped
 from burnish.compiler.frontend.reader import element_type
 from burnish.compiler.ir.evaluate import evaluate
 from burnish.compiler.ir.expr import Expr, Tensor, cast, op, select, value_of
@@ -74,7 +74,9 @@ def fourier_transform(node: Context, x: Tensor, length: Tensor | None = None, al
 def short_time_transform(
     node: Context, x: Tensor, frame_step: Tensor, window: Tensor | None = None, frame_length: Tensor | None = None
 ) -> Tensor:
-    require_rank(node, x, "signal", 3, 3)
+    require_rank(node, x, "signal", 2, 3)
+    if x.rank == 2:  # PyTorch exports a real signal so, and onnxruntime takes it
+        x = reshaped(node, x, (*x.shape, 1))
     step, length = one_index(node, frame_step, "frame_step"), x.shape[1] if window is None else window.size
     if frame_length is not None:
         length = one_index(node, frame_length, "frame_length")
