@@ -135,6 +135,7 @@ def test_node_case_on_dnnl(name):
 
 def test_the_quick_cases_cover_every_operator():
     standard = {name for name in OPERATORS if "." not in name}  # ONNX has no cases for the others
+    standard -= {name for name in standard if "Sequence" in name} | {"Optional"}  # their cases take or give sequences
     assert standard - RANDOM <= {op_type for op_type, name in QUICK.items() if name not in REFUSALS}
 
 

@@ -3,29 +3,31 @@
 An extent that differs becomes a late symbol, and each place that decides it assigns it.
 """
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Generic, TypeAlias, TypeVar
 
+from burnish.compiler.frontend.builder import GraphBuilder
 from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.late import assign, new_symbol
 from burnish.compiler.ir.expr import TRUE, Expr, Tensor, cast, const, op, select, value_of
 from burnish.compiler.ir.graph import Carry, ControlRegion, Stage, axes_for, enclosing
 from burnish.compiler.ir.index import MAX_EXTENT, Index, LateSymbol, Shape, flatten, late_symbols, nonnegative, product
 from burnish.compiler.ir.scalars import INT64
+from burnish.errors import ModelError
 
 NO_LIMIT = 2**60  # as a number of iterations
 
 Step: TypeAlias = Callable[[Index, list[Tensor]], Sequence[Tensor]]
 
 
-@dataclass(frozen=True, slots=True)
-class Branch:
-    """The stages of one side of an If, which are not yet in the graph, and the tensors that they give."""
+T = TypeVar("T")
+U = TypeVar("U")
 
-    region: ControlRegion
-    stages: list[Stage]
-    results: Sequence[Tensor]
+
+class ImpossibleSizesError(ModelError):
+    """A node would fail in every run that reaches it. That refuses a model only if every run must reach the node."""
 
 
 def require_that(node: Context, condition: Expr, cause: str) -> None:
@@ -33,26 +35,64 @@ def require_that(node: Context, condition: Expr, cause: str) -> None:
     node.require(node.index(cast(condition, INT64), "condition") - 1, cause)
 
 
-def make_branch(node: Context, condition: Expr, body: Callable[[], Sequence[Tensor]]) -> Branch:
-    builder = node.builder
-    region = ControlRegion(builder.region, condition=node.compute((), lambda _: condition))
-    with builder.set_aside() as stages, builder.within(region):
+class Surroundings:
+    """The late symbols that are known before a loop or a branch. Make it just before importing the body."""
+
+    def __init__(self, builder: GraphBuilder) -> None:
+        self.outer_symbols = set(builder.late_symbols) | {region.counter for region in enclosing(builder.region)}
+
+    def varies(self, extent: Index) -> bool:
+        """Whether `extent` is decided within the body, and so may differ between iterations."""
+        return not self.outer_symbols.issuperset(late_symbols(extent))
+
+
+@contextmanager
+def _body_of(builder: GraphBuilder, region: ControlRegion) -> Iterator[list[Stage]]:
+    """Collect the stages of a new region in the list that is yielded. After an exception nothing is left of it."""
+    mark = builder.mark()
+    try:
+        with builder.set_aside() as stages, builder.within(region):
+            yield stages
+    except Exception:
+        builder.roll_back(mark)
+        raise
+
+
+@dataclass(frozen=True)
+class Branch(Generic[T]):
+    """The stages of one side of an If, which are not yet in the graph, and the values that they give."""
+
+    region: ControlRegion
+    stages: list[Stage]
+    results: Sequence[T]
+
+    def continued(self, node: Context, more: Callable[[Sequence[T]], Sequence[U]]) -> "Branch[U]":
+        """Return the branch with further stages at its end, which make new results from its own."""
+        with _body_of(node.builder, self.region) as stages:
+            results = more(self.results)
+        return Branch(self.region, self.stages + stages, results)
+
+
+def make_branch(node: Context, condition: Expr, body: Callable[[], Sequence[T]]) -> Branch[T]:
+    region = ControlRegion(node.builder.region, condition=node.compute((), lambda _: condition))
+    with _body_of(node.builder, region) as stages:
         results = body()
     return Branch(region, stages, results)
 
 
-def join_branches(node: Context, first: Branch, second: Branch) -> list[Tensor]:
-    """Add two branches of which exactly one runs, and return its results. These must agree in types and ranks."""
+def join_branches(node: Context, *branches: Branch[Tensor]) -> list[Tensor]:
+    """Add branches of which exactly one runs, and return its results. These must agree in types and ranks."""
     builder, outputs = node.builder, []
-    for a, b in zip(first.results, second.results, strict=True):
-        shape = [mine if mine == other else new_symbol(builder) for mine, other in zip(a.shape, b.shape, strict=True)]
-        outputs.append(node.new_tensor(shape, a.dtype))
-    for branch in (first, second):
+    for results in zip(*(branch.results for branch in branches), strict=True):
+        choices = zip(*(result.shape for result in results), strict=True)
+        shape = [extents[0] if len(set(extents)) == 1 else new_symbol(builder) for extents in choices]
+        outputs.append(node.new_tensor(shape, results[0].dtype))
+    for branch in branches:
         builder.stages += branch.stages
         with builder.within(branch.region):
-            for output, result, other in zip(outputs, branch.results, first.results, strict=True):
-                for joined, extent, firsts in zip(output.shape, result.shape, other.shape, strict=True):
-                    if isinstance(joined, LateSymbol) and joined != firsts:
+            for output, result in zip(outputs, branch.results, strict=True):
+                for joined, extent in zip(output.shape, result.shape, strict=True):
+                    if isinstance(joined, LateSymbol) and joined != extent:
                         assign(builder, joined.source, value_of(extent), node.origin)
                 node.write(output, result)
     return outputs
@@ -80,8 +120,12 @@ def while_loop(
     while True:
         mark = builder.mark()
         loop = _Loop(node, count, initial, changing, is_conditional)
-        with builder.set_aside() as body, builder.within(loop.region):
-            results = step(loop.counter, loop.states)
+        try:
+            with builder.set_aside() as body, builder.within(loop.region):
+                results = step(loop.counter, loop.states)
+        except Exception:  # the caller may go on without this loop
+            builder.roll_back(mark)
+            raise
         if len(results) < len(initial):
             node.fail(f"its body gives {len(results)} outputs for {len(initial)} states")
         updates, others = results[: len(initial)], results[len(initial) :]
@@ -115,7 +159,7 @@ class _Loop:
     ) -> None:
         builder = node.builder
         self.node, self.initial = node, initial
-        self.outer_symbols = set(builder.late_symbols) | {region.counter for region in enclosing(builder.region)}
+        self.varies = Surroundings(builder).varies
         self.extents = {place: new_symbol(builder) for place in sorted(changing)}
         self.states = [
             node.new_tensor([self.extents.get((number, axis), n) for axis, n in enumerate(x.shape)], x.dtype)
@@ -132,10 +176,6 @@ class _Loop:
                 self.node.fail(f"a state changes from {before} to {after}", "only its extents may change")
             changed.update((number, axis) for axis in range(state.rank) if update.shape[axis] != state.shape[axis])
         return changed
-
-    def varies(self, extent: Index) -> bool:
-        """Whether `extent` may differ between iterations."""
-        return not self.outer_symbols.issuperset(late_symbols(extent))
 
     def stand_in(self, update: Tensor) -> Tensor:
         """Make a first value like `update`, and require that the loop runs, so that nobody sees that value."""

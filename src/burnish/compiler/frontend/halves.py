@@ -46,7 +46,7 @@ class OverflowTests:
             pairs = zip(self._functions[key].input, node.input, strict=False)
             return {actual for formal, actual in pairs if formal in self._tested_by_function[key] and actual}
         tested: set[str] = set()
-        for graph in subgraphs(node) if node.op_type in ("If", "Scan") else ():
+        for graph in subgraphs(node) if node.op_type in ("If", "Loop", "Scan", "SequenceMap") else ():
             tested |= self._trace(graph.node)[1]
             if any(value.name in tested for value in graph.input):
                 tested.update(node.input)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from onnx import FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, TensorProto, defs
+from onnx import FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, TensorProto, ValueInfoProto, defs
 
 from burnish.compiler.frontend.builder import GraphBuilder
 from burnish.compiler.frontend.context import Context
@@ -24,6 +24,7 @@ from burnish.compiler.frontend.schema import (
     read_attributes,
     read_unchecked_attributes,
 )
+from burnish.compiler.frontend.sequences import Stored
 from burnish.compiler.frontend.structure import (
     MAX_NESTING,
     check_size_and_support,
@@ -32,6 +33,7 @@ from burnish.compiler.frontend.structure import (
     qualified,
     sort_nodes,
 )
+from burnish.compiler.frontend.values import Maybe, Value, ValueContext, content_of, tensor_of
 from burnish.compiler.ir.expr import Tensor, cast
 from burnish.compiler.ir.graph import MEMORY_BYTES, DimensionCheck, Graph, Operation, Origin, Port, Stage, axes_for
 from burnish.compiler.ir.index import is_late
@@ -39,6 +41,7 @@ from burnish.compiler.ir.scalars import FLOAT32, HALVES, DType
 from burnish.errors import ModelError
 from burnish.options import Options
 
+_ONLY_TENSORS = "a model's own inputs and outputs must be tensors, not sequences or optional values"
 # These only rearrange their first input, so they can pass on its unrounded float32 value too.
 _VIEWS = {
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Slice", "Split"),
@@ -60,7 +63,9 @@ def import_model(file: ModelFile, options: Options, custom: Mapping[str, Definit
                 raise ModelError(f"the tensor {name!r} is defined twice", where=f"node {node_name(node)!r}")
 
     names = [value.name for value in graph.output]
-    outputs = _output_ports(builder, map(Port, names, importer.import_nodes(graph.node, names, scope)))
+    values = importer.import_nodes(graph.node, names, scope)
+    tensors = map(partial(importer.output_tensor, scope), graph.output, values)
+    outputs = _output_ports(builder, list(map(Port, names, tensors)))
     labels = {tensor.name: name for name, tensor in scope.names.items() if isinstance(tensor, Tensor)}
     checks: dict[object, DimensionCheck] = {}  # of equal checks, the first node's message is kept
     for check in builder.checks:
@@ -75,6 +80,10 @@ def import_model(file: ModelFile, options: Options, custom: Mapping[str, Definit
 def _define_inputs(builder: GraphBuilder, graph: GraphProto, options: Options, scope: "_Scope") -> None:
     """An input that has an initializer, or whose value the options give, becomes a constant instead of a port."""
     declared = [value for value in graph.input if value.name not in scope.names and value.name not in options.values]
+    for value in declared:
+        if value.type.HasField("sequence_type") or value.type.HasField("optional_type"):
+            fix = "export the model with a tensor for each element, or leave out an optional input that you never give"
+            raise ModelError(_ONLY_TENSORS, where=f"input {value.name!r}", fix=fix)
     shapes = input_shapes(declared, options.dims, options.shapes)
     ports = []
     for value in declared:
@@ -119,7 +128,7 @@ class _Scope:
     """The tensors that a graph or a function body can name. An initializer is read when it is first used."""
 
     opset: int
-    names: dict[str, Tensor | TensorProto | None] = field(default_factory=dict)  # None: an argument left out
+    names: dict[str, Value | TensorProto | None] = field(default_factory=dict)  # None: an argument left out
     outer: "_Scope | None" = None
     caller: Origin | None = None  # within ONNX's own function bodies, messages name the user's node
     depth: int = 0
@@ -146,8 +155,8 @@ class _Importer:
             return True
         return defs.has(kind) and has_body(defs.get_schema(kind))
 
-    def import_nodes(self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope) -> list[Tensor]:
-        """Import those of `nodes` that `outputs` depend on, and return the tensors that `outputs` name."""
+    def import_nodes(self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope) -> list[Value]:
+        """Import those of `nodes` that `outputs` depend on, and return the values that `outputs` name."""
         ordered = sort_nodes(nodes, outputs, scope)
         rounding_scope = replace(scope, reads_rounded=True)
         for node, is_rounded in zip(ordered, self.overflow_tests.reads_rounded(ordered), strict=True):
@@ -163,7 +172,17 @@ class _Importer:
             raise ModelError(f"nothing defines the tensor {outputs[values.index(None)]!r}")
         return [value for value in values if value is not None]
 
-    def lookup(self, name: str, scope: _Scope) -> Tensor | None:
+    def output_tensor(self, scope: _Scope, declared: ValueInfoProto, value: Value) -> Tensor:
+        if isinstance(value, Maybe) and not declared.type.HasField("optional_type"):
+            value = content_of(self.make_context(NodeProto(op_type="Identity", name=declared.name), {}, scope), value)
+        if not isinstance(value, Tensor) or declared.type.HasField("optional_type"):
+            fix = (
+                "end the model with ConcatFromSequence, SequenceAt or OptionalGetElement, or return a tuple of tensors"
+            )
+            raise ModelError(_ONLY_TENSORS, where=f"output {declared.name!r}", fix=fix)
+        return value
+
+    def lookup(self, name: str, scope: _Scope) -> Value | None:
         while name not in scope.names and scope.outer is not None:
             scope = scope.outer
         entry = scope.names[name]
@@ -171,7 +190,7 @@ class _Importer:
             entry = scope.names[name] = self.builder.constant(read_array(entry, self.file.folder, self.file.lifted))
         return entry
 
-    def import_node(self, node: NodeProto, arguments: list[Tensor | None], scope: _Scope) -> Sequence[Tensor | None]:
+    def import_node(self, node: NodeProto, arguments: list[Value | None], scope: _Scope) -> Sequence[Value | None]:
         kind = qualified(node.domain, node.op_type)
         where = str(Origin(node.op_type, node_name(node), caller=scope.caller))
         if scope.depth > MAX_NESTING:
@@ -186,21 +205,28 @@ class _Importer:
             nonstandard = find_nonstandard(kind, scope.opset)
             schema = nonstandard.schema if nonstandard else find_schema(node, scope.opset, where)
             check_outputs(schema, node, where)
-            check_inputs(schema, arguments, where)
             attributes = read_attributes(schema, node, self.file, where)
         context = self.make_context(node, attributes, scope)
+        if schema is None:
+            arguments = [x and tensor_of(context, x, "each input") for x in arguments]
+        else:
+            # onnxruntime does not tell an optional value that is present from its content, and exporters rely on that.
+            for place, x in enumerate(arguments if schema.inputs else ()):
+                if isinstance(x, Maybe) and not schema.formal(place).takes("optional"):
+                    arguments[place] = content_of(context, x)
+            check_inputs(schema, arguments, where)
         results = self.define(node, schema, context, arguments, scope)
-        for result in filter(None, results):
+        for result in filter(None, _tensors(results)):
             _require_room(context, result)
         if scope.caller is None and self.builder.region is None:
             self.record_operation(kind, context, arguments, results)
         return results
 
     def define(
-        self, node: NodeProto, schema: Schema | None, context: Context, arguments: list[Tensor | None], scope: _Scope
-    ) -> Sequence[Tensor | None]:
+        self, node: NodeProto, schema: Schema | None, context: Context, values: list[Value | None], scope: _Scope
+    ) -> Sequence[Value | None]:
         """Add the stages of a node, by its custom definition, its built-in one, or ONNX's function body for it."""
-        kind = qualified(node.domain, node.op_type)
+        kind, arguments = qualified(node.domain, node.op_type), _tensors(values)
         if kind in self.custom:
             # With no schema to say otherwise, every result has the type of the first half-precision input.
             halves = [tensor.dtype for tensor in arguments if tensor is not None and tensor.dtype in HALVES]
@@ -211,9 +237,9 @@ class _Importer:
         definition = nonstandard.definition if nonstandard else OPERATORS.get(kind)
         if definition is None:
             body = schema_body(schema.original, node, arguments, scope.opset, str(context.origin))
-            return self.inline_function(body, node, arguments, replace(scope, caller=scope.caller or context.origin))
+            return self.inline_function(body, node, values, replace(scope, caller=scope.caller or context.origin))
         if kind in KEEPS_HALVES:
-            results = _as_list(OPERATORS[kind](context, *arguments))
+            results = _as_list(OPERATORS[kind](context, *values))
             if kind in _VIEWS and arguments[0] in self.unrounded:
                 unrounded = OPERATORS[kind](context, self.unrounded[arguments[0]], *arguments[1:])
                 self.unrounded.update(zip(results, _as_list(unrounded), strict=True))
@@ -222,7 +248,7 @@ class _Importer:
         return self.define_in_float32(context, definition, arguments, types, scope)
 
     def record_operation(
-        self, kind: str, context: Context, arguments: Sequence[Tensor | None], results: Sequence[Tensor | None]
+        self, kind: str, context: Context, arguments: Sequence[Value | None], results: Sequence[Value | None]
     ) -> None:
         """Record which tensors a node's stages write, so that a back end can take the node over.
 
@@ -230,9 +256,12 @@ class _Importer:
         """
         written = dict.fromkeys(stage.output for stage in self.builder.stages[self.stages_recorded :])
         self.stages_recorded = len(self.builder.stages)
+        for result in results:
+            if isinstance(sequence := result.content if isinstance(result, Maybe) else result, Stored):
+                sequence.store.is_sealed = True
         if written:
-            unrounded = {t: self.unrounded[t] for t in results if t and self.unrounded.get(t) in written}
-            inputs, outputs = tuple(arguments), tuple(results)
+            inputs, outputs = tuple(_tensors(arguments)), tuple(_tensors(results))
+            unrounded = {t: self.unrounded[t] for t in outputs if t and self.unrounded.get(t) in written}
             operation = Operation(kind, context.origin, context.opset, inputs, outputs, tuple(written), unrounded)
             self.operations.append(operation)
 
@@ -269,11 +298,17 @@ class _Importer:
     def make_context(self, node: NodeProto, attributes: Mapping[str, object], scope: _Scope) -> Context:
         origin = Origin(node.op_type, node_name(node), attributes, scope.caller)
         wanted = tuple(map(bool, node.output[:]))
-        return Context(self.builder, origin, scope.opset, wanted, partial(self.import_subgraph, origin, scope))
+        values = partial(self.import_subgraph, origin, scope)
+
+        def tensors(attribute: str, inputs: Sequence[Tensor]) -> list[Tensor]:
+            context = self.make_context(node, attributes, scope)
+            return [tensor_of(context, x, f"an output of its {attribute}") for x in values(attribute, inputs)]
+
+        return ValueContext(self.builder, origin, scope.opset, wanted, tensors, values)
 
     def inline_function(
-        self, function: FunctionProto, node: NodeProto, arguments: list[Tensor | None], scope: _Scope
-    ) -> list[Tensor | None]:
+        self, function: FunctionProto, node: NodeProto, arguments: list[Value | None], scope: _Scope
+    ) -> list[Value | None]:
         if len(arguments) > len(function.input):
             raise ModelError(
                 f"it cannot take {len(arguments)} inputs", where=f"{node.op_type} node {node_name(node)!r}"
@@ -285,7 +320,7 @@ class _Importer:
         results = iter(self.import_nodes(instantiate(function, node), list(filter(None, wanted)), inner))
         return [next(results) if name else None for name in wanted]
 
-    def import_subgraph(self, origin: Origin, scope: _Scope, attribute: str, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def import_subgraph(self, origin: Origin, scope: _Scope, attribute: str, inputs: Sequence[Value]) -> list[Value]:
         graph: GraphProto = origin.attributes[attribute]
         inner = replace(scope, names={t.name: t for t in graph.initializer}, outer=scope, depth=scope.depth + 1)
         formals = [value.name for value in graph.input]
@@ -305,7 +340,12 @@ def _require_room(node: Context, result: Tensor) -> None:
 
 
 def _as_list(result: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
-    return [result] if isinstance(result, Tensor) else result
+    return result if isinstance(result, Sequence) else [result]
+
+
+def _tensors(values: Sequence[Value | None]) -> list[Tensor | None]:
+    """The values, with None for each that is not a tensor."""
+    return [value if isinstance(value, Tensor) else None for value in values]
 
 
 def _output_ports(builder: GraphBuilder, ports: Iterable[Port]) -> tuple[Port, ...]:

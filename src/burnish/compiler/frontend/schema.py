@@ -9,6 +9,7 @@ from onnx import AttributeProto, NodeProto, defs, helper
 
 from burnish.compiler.frontend.reader import ModelFile, read_array
 from burnish.compiler.frontend.structure import attributes_of
+from burnish.compiler.frontend.values import Maybe, Value
 from burnish.compiler.ir.expr import Tensor
 from burnish.compiler.ir.scalars import DType
 from burnish.errors import ModelError
@@ -30,6 +31,10 @@ class FormalInput(NamedTuple):
     is_optional: bool
     is_homogeneous: bool  # whether all the inputs with its type variable must have one type
 
+    def takes(self, kind: str) -> bool:
+        """Whether it may be a "seq" or an "optional"."""
+        return any(f"{kind}(" in each for each in self.types)
+
 
 class Schema(NamedTuple):
     """What the importer needs of an `OpSchema`, whose every property would be converted from C++ on each access."""
@@ -42,6 +47,9 @@ class Schema(NamedTuple):
     attribute_types: Mapping[str, int]
     attribute_defaults: Mapping[str, AttributeProto]
     required_attributes: tuple[str, ...]
+
+    def formal(self, position: int) -> FormalInput:
+        return self.inputs[min(position, len(self.inputs) - 1)]  # the last one may be variadic
 
 
 @cache
@@ -125,17 +133,23 @@ def check_outputs(schema: Schema, node: NodeProto, where: str) -> None:
         raise ModelError(f"it cannot have {len(node.output)} outputs", where=where)
 
 
-def check_inputs(schema: Schema, arguments: Sequence[Tensor | None], where: str) -> None:
+def check_inputs(schema: Schema, arguments: Sequence[Value | None], where: str) -> None:
     if len(arguments) not in schema.input_counts:
         raise ModelError(f"it cannot take {len(arguments)} inputs", where=where)
     bound: dict[str, Tensor] = {}  # the first input of each type variable
     for position, tensor in enumerate(arguments):
-        formal = schema.inputs[min(position, len(schema.inputs) - 1)]  # the last one may be variadic
+        formal = schema.formal(position)
         if tensor is None:
             if not formal.is_optional:
                 raise ModelError(f"its input {formal.name!r} is missing", where=where)
             continue
-        if _onnx_type(tensor.dtype) not in formal.types:
+        if not isinstance(tensor, Tensor):
+            kind, words = ("optional", "an optional value") if isinstance(tensor, Maybe) else ("seq", "a sequence")
+            if not formal.takes(kind):
+                raise ModelError(f"its input {formal.name!r} cannot be {words}", where=where)
+            continue
+        name = _onnx_type(tensor.dtype)
+        if name not in formal.types and f"optional({name})" not in formal.types:
             raise ModelError(f"its input {formal.name!r} cannot be {tensor.dtype}", where=where)
         first = bound.setdefault(formal.type_variable, tensor)
         if formal.is_homogeneous and first.dtype != tensor.dtype:

@@ -6,48 +6,69 @@ from functools import partial
 from onnx import GraphProto, ValueInfoProto
 
 from burnish.compiler.frontend.context import Context
-from burnish.compiler.frontend.control_flow import NO_LIMIT, Branch, join_branches, make_branch, while_loop
+from burnish.compiler.frontend.control_flow import (
+    NO_LIMIT,
+    ImpossibleSizesError,
+    Surroundings,
+    make_branch,
+    require_that,
+    while_loop,
+)
+from burnish.compiler.frontend.forms import join_values, loop_over_values
 from burnish.compiler.frontend.late import late_size
 from burnish.compiler.frontend.ops.arguments import one_element
 from burnish.compiler.frontend.ops.sources import filled
-from burnish.compiler.frontend.ops.table import operator
+from burnish.compiler.frontend.ops.table import operator, value_operator
 from burnish.compiler.frontend.ops.views import replaced, reshaped
 from burnish.compiler.frontend.structure import names_read
+from burnish.compiler.frontend.values import Value, ValueContext, tensor_of
 from burnish.compiler.ir.expr import Const, Tensor, op, value_of
 from burnish.compiler.ir.index import Index, Shape, clamp
 from burnish.compiler.ir.scalars import BOOL
 from burnish.errors import ModelError, UnderspecifiedError
 
 
-@operator("If", keeps_halves=True)
-def branch(node: Context, condition: Tensor) -> list[Tensor]:
-    """With a constant condition, import only one branch. Otherwise both must give the same types and ranks."""
+@value_operator("If")
+def branch(node: ValueContext, condition: Tensor) -> list[Value]:
+    """Import only one branch if the condition is constant, or if the other one would fail whenever it is taken.
+
+    Otherwise both must give the same types and ranks.
+    """
     holds = one_element(node, condition, "condition")
     if isinstance(holds, Const):
-        return node.subgraph("then_branch" if holds.value else "else_branch", [])
+        return node.subgraph_values("then_branch" if holds.value else "else_branch", [])
 
-    def imported(name: str) -> list[Tensor]:
+    def imported(name: str) -> list[Value]:
         try:
-            return node.subgraph(name, [])
-        except UnderspecifiedError:
+            return node.subgraph_values(name, [])
+        except (UnderspecifiedError, ImpossibleSizesError):
             raise
         except ModelError as error:  # a branch may be valid only for the inputs that lead to it
             node.fail_for_value(condition, f"{name} cannot be compiled ({error}), and whether it is needed")
 
-    def mended(branch: Branch, other: Branch, name: str) -> Branch:
-        with node.builder.set_aside() as more, node.builder.within(branch.region):
-            triples = zip(branch.results, other.results, node.attribute(name).output, strict=True)
-            results = [x if x.rank == y.rank else _as_declared(node, x, declared) for x, y, declared in triples]
-        return Branch(branch.region, branch.stages + more, results)
+    def mended(name: str, others: Sequence[Value], values: Sequence[Value]) -> list[Value]:
+        return list(map(partial(_ranked_like, node), values, others, node.attribute(name).output))
 
-    first = make_branch(node, holds, partial(imported, "then_branch"))
-    second = make_branch(node, ~holds, partial(imported, "else_branch"))
-    if [result.dtype for result in first.results] != [result.dtype for result in second.results]:
-        node.fail("its branches differ in the number or the types of their outputs")
-    first, second = mended(first, second, "then_branch"), mended(second, first, "else_branch")
-    if [result.rank for result in first.results] != [result.rank for result in second.results]:
-        node.fail_for_value(condition, "branches give different ranks, and the choice")
-    return join_branches(node, first, second)
+    def check(first: Sequence[Tensor], second: Sequence[Tensor]) -> None:
+        if [x.dtype for x in first] != [x.dtype for x in second]:
+            node.fail("its branches differ in the types of their outputs")
+        if [x.rank for x in first] != [x.rank for x in second]:
+            node.fail_for_value(condition, "branches give different ranks, and the choice")
+
+    if len(node.attribute("then_branch").output) != len(node.attribute("else_branch").output):
+        node.fail("its branches differ in the number of their outputs")
+    outside, mark, branches = Surroundings(node.builder), node.builder.mark(), []
+    for name, is_taken, other in (("then_branch", holds, "else_branch"), ("else_branch", ~holds, "then_branch")):
+        try:
+            branches.append(make_branch(node, is_taken, partial(imported, name)))
+        except ImpossibleSizesError as error:
+            node.builder.roll_back(mark)
+            require_that(node, ~is_taken, f"it takes its {name}, which cannot run: {error}")
+            return imported(other)
+    first, second = branches
+    first = first.continued(node, partial(mended, "then_branch", second.results))
+    second = second.continued(node, partial(mended, "else_branch", first.results))
+    return join_values(node, outside, (first, second), check)
 
 
 def _single(node: Context, x: Tensor, what: str) -> Tensor:
@@ -55,8 +76,10 @@ def _single(node: Context, x: Tensor, what: str) -> Tensor:
     return x if x.rank == 0 else node.compute((), lambda _: node.scalar(x, what))
 
 
-@operator("Loop", keeps_halves=True)
-def loop(node: Context, limit: Tensor | None = None, condition: Tensor | None = None, *initial: Tensor) -> list[Tensor]:
+@value_operator("Loop")
+def loop(
+    node: ValueContext, limit: Tensor | None = None, condition: Tensor | None = None, *initial: Value
+) -> list[Value]:
     """As in onnxruntime, the body's condition counts even if the node is given none to start with."""
     count: Index = NO_LIMIT
     if limit is not None:
@@ -72,27 +95,32 @@ def loop(node: Context, limit: Tensor | None = None, condition: Tensor | None = 
     # Exporters pass even the weights through the body as states. Those must stay constants, to be folded and packed.
     carried = [k for k in range(len(initial)) if not _passes_through(body, k + 2, k + 1)]
 
-    def merged(values: Sequence[Tensor]) -> list[Tensor]:
+    def merged(values: Sequence[Value]) -> list[Value]:
         given = dict(zip(carried, values, strict=False))
         return [given.get(k, value) for k, value in enumerate(initial)]
 
-    def step(t: Index, states: list[Tensor]) -> list[Tensor]:
+    def step(t: Index, states: list[Value]) -> list[Value]:
         number = node.compute(_declared_ones(body.input[0]) or (), lambda _: value_of(t))
-        goes_on = reshaped(node, states[0], _declared_ones(body.input[1]) or ())
-        holds, *results = node.subgraph("body", [number, goes_on, *merged(states[1:])])
-        if holds.dtype != BOOL:
+        goes_on = reshaped(node, tensor_of(node, states[0], "its condition"), _declared_ones(body.input[1]) or ())
+        holds, *results = node.subgraph_values("body", [number, goes_on, *merged(states[1:])])
+        if not isinstance(holds, Tensor) or holds.dtype != BOOL:
             node.fail("the first output of its body must be the condition")
+        updates = [_ranked_like(node, results[k], initial[k], body.output[k + 1]) for k in carried]
         holds = states[0] if holds is goes_on else _single(node, holds, "body's condition")
-        updates = [
-            results[k] if results[k].rank == initial[k].rank else _as_declared(node, results[k], body.output[k + 1])
-            for k in carried
-        ]
         return [holds, *updates, *results[len(initial) :]]
 
     read = {name for each in body.node for name in names_read(each)} | {value.name for value in body.output}
     unread = [number for number, k in enumerate(carried, 1) if body.input[k + 2].name not in read]
     states = [starts, *(initial[k] for k in carried)]
-    _, *results = while_loop(node, count, states, step, is_conditional=True, unread=unread)
+    try:
+        _, *results = loop_over_values(node, count, states, step, is_conditional=True, unread=unread)
+    except ImpossibleSizesError as error:
+        # A loop over a list that an outer loop fills is like this at first. Scan outputs would have no shape.
+        if len(body.output) > 1 + len(initial) or (node.builder.region is None and count != 0):
+            raise
+        runs = (value_of(count) > 0) & node.scalar(starts, "condition")
+        require_that(node, ~runs, f"its body cannot run: {error}")
+        return list(initial)
     return [*merged(results), *results[len(carried) :]]
 
 
@@ -111,8 +139,13 @@ def _declared_ones(value: ValueInfoProto) -> Shape | None:
     return (1,) * len(tensor_type.shape.dim) if tensor_type.HasField("shape") else None
 
 
-def _as_declared(node: Context, result: Tensor, declared: ValueInfoProto) -> Tensor:
-    """Give a single value its declared rank. Paddle's exporter mixes [] and [1], and onnxruntime lets that pass."""
+def _ranked_like(node: Context, result: Value, other: Value, declared: ValueInfoProto) -> Value:
+    """Give a single value its declared rank, if `other` has another than it.
+
+    Paddle's exporter mixes [] and [1], and onnxruntime lets that pass.
+    """
+    if not isinstance(result, Tensor) or not isinstance(other, Tensor) or result.rank == other.rank:
+        return result
     shape = _declared_ones(declared)
     return reshaped(node, result, shape) if result.size == 1 and shape is not None else result
 

@@ -10,7 +10,7 @@ from burnish.compiler.frontend.ops.table import operator
 from burnish.compiler.frontend.reader import element_type
 from burnish.compiler.ir.expr import Const, Expr, Tensor, cast, const, op, select, value_of
 from burnish.compiler.ir.index import Index, Shape, ceil_div, maximum
-from burnish.compiler.ir.scalars import BOOL, FLOAT32, FLOAT64, INT64, DType
+from burnish.compiler.ir.scalars import FLOAT32, FLOAT64, INT64, DType
 
 
 @operator("Constant", keeps_halves=True)
@@ -123,13 +123,3 @@ def one_hot(node: Context, indices: Tensor, depth: Tensor, values: Tensor) -> Te
         return select(hot, values[1], values[0])
 
     return node.compute((*indices.shape[:axis], classes, *indices.shape[axis:]), element)
-
-
-@operator("Identity", "OptionalGetElement", keeps_halves=True)
-def identity(node: Context, x: Tensor) -> Tensor:
-    return x
-
-
-@operator("OptionalHasElement", keeps_halves=True)
-def has_element(node: Context, x: Tensor | None = None) -> Tensor:
-    return filled(node, (), x is not None, BOOL)

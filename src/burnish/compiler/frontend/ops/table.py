@@ -1,9 +1,10 @@
 """The table of operator definitions. Each takes a `Context` and the node's inputs, with None for an omitted one."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 from burnish.compiler.frontend.schema import Schema, declared_schema
+from burnish.compiler.frontend.values import Value
 from burnish.compiler.ir.expr import Tensor
 
 Definition: TypeAlias = Callable[..., Tensor | Sequence[Tensor]]
@@ -11,6 +12,7 @@ D = TypeVar("D", bound=Definition)
 
 OPERATORS: dict[str, Definition] = {}
 KEEPS_HALVES: set[str] = set()
+V = TypeVar("V", bound=Callable[..., Value | Sequence[Value]])
 
 
 class Nonstandard(NamedTuple):
@@ -38,6 +40,14 @@ def operator(*op_types: str, keeps_halves: bool = False) -> Callable[[D], D]:
         return definition
 
     return enter
+
+
+def value_operator(*op_types: str) -> Callable[[V], V]:
+    """Register a definition that takes or gives sequences or optional values. It gets a `ValueContext`.
+
+    The schema decides which inputs may be such values. Halves are passed as they are.
+    """
+    return cast(Callable[[V], V], operator(*op_types, keeps_halves=True))
 
 
 def nonstandard(op_type: str, signature: str, last_opset: int | None = None, **attributes: Any) -> Callable[[D], D]:
