@@ -60,6 +60,19 @@ def test_sizes_that_do_not_fit_end_the_run():
             session.run(None, {"x": normal(6), "sizes": np.int64(sizes)})
 
 
+def test_repeat_interleave_as_pytorch_exports_it():
+    text = """g (float[n, 4] x, int64[n] repeats) => (y) <int64[1] four = {4}> {
+        n = Shape(repeats)  ones = ConstantOfShape<value = int64[1] {1}>(n)
+        counts = SplitToSequence(repeats, ones)  rows = SplitToSequence(x, ones)  e = SequenceEmpty()
+        all = Loop(n, "", e) <body = b (int64 t, bool go, seq(float[?, 4]) s) => (bool on, seq(float[?, 4]) more) {
+            on = Identity(go)  k = SequenceAt(counts, t)  row = SequenceAt(rows, t)
+            shape = Concat<axis=0>(k, four)  copies = Expand(row, shape)  more = SequenceInsert(s, copies) }>
+        y = ConcatFromSequence<axis=0>(all) }"""
+    feeds = [{"x": normal(len(k), 4), "repeats": np.int64(k)} for k in ([2, 0, 3], [1])]
+    check(model(text), *feeds)
+    check(model(text), feeds[0], dims={"n": 3})
+
+
 RECURRENCE = """g (int64 n, float[m, 6] x) => (y, z) {
     start = SequenceConstruct(x)
     all = Loop(n, "", start) <body = b (int64 t, bool go, seq(float[?, 6]) s) => (bool on, seq(float[?, 6]) longer) {

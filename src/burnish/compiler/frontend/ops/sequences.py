@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
+import numpy as np
+
 from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.control_flow import require_that, while_loop
 from burnish.compiler.frontend.forms import loop_over_values
@@ -20,7 +22,7 @@ from burnish.compiler.frontend.sequences import (
 )
 from burnish.compiler.frontend.sweeps import prefix_scan
 from burnish.compiler.frontend.values import Value, ValueContext, tensor_of
-from burnish.compiler.ir.expr import Tensor, cast, op, select, value_of
+from burnish.compiler.ir.expr import Const, Tensor, cast, op, select, value_of
 from burnish.compiler.ir.graph import Stage, axes_for
 from burnish.compiler.ir.index import Index, ceil_div, clamp, minimum
 from burnish.compiler.ir.scalars import INT64
@@ -102,10 +104,27 @@ def split_to_sequence(node: Context, x: Tensor, split: Tensor | None = None) -> 
     return Parts(count, _parts_type(x, axis, size if is_even else None), part)
 
 
+def _uniform_value(node: Context, x: Tensor) -> int | None:
+    """Return the one number that fills `x`, if there is one.
+
+    PyTorch's repeat_interleave splits by a tensor of ones, and takes each part for an element of a shape.
+    """
+    if x in node.builder.constants:
+        values = np.unique(node.builder.constants[x])
+        return int(values[0]) if values.size == 1 else None
+    # A loop's state has no stage while the body is imported, so its first value cannot mislead.
+    bodies = [stage.body for stage in node.builder.stages if stage.output is x]
+    return int(bodies[0].value) if len(bodies) == 1 and isinstance(bodies[0], Const) else None
+
+
 def _split_by_sizes(node: Context, x: Tensor, axis: int, split: Tensor) -> TensorSequence:
     require_rank(node, split, "split", 0, 1)
     extent, count = x.shape[axis], split.size
     cause = f"its sizes must not be negative, and must add up to {extent}"
+    if (same := _uniform_value(node, split)) is not None:
+        node.require(same, cause)
+        node.require_equal(count * same, extent, cause)
+        return Parts(count, _parts_type(x, axis, same), lambda node, at: _part(node, x, axis, at * same, same))
     if isinstance(count, int) and count <= LONGEST_LIST and node.builder.elements(split) is not None:
         sizes = [node.extent(size, "size") for size in node.elements(split, "split")]
         node.require_equal(sum(sizes), extent, cause)
