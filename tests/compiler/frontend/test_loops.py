@@ -127,3 +127,31 @@ def test_branches_may_differ_in_shape(backends):
     ]
     compiled = check(parse(text, w=normal(4, 4), w3=normal(1, 3, 4)), *feeds, backends=backends)
     assert [output.shape for output in compiled.outputs] == [(1, "n", "?"), (1, "?", 4), (1, "?", 4)]
+
+
+def test_branches_may_differ_in_rank_if_they_only_give_a_condition():
+    """PyTorch exports `while i < n and bool(x[:1] < 50)` in this way."""
+    text = """g (int64 n, float[1] x) => (y{more}) <bool no = {{0}}, bool yes = {{1}}, float most = {{50}}> {{
+        y, seen = Loop("", yes, x) <body = b (int64 t, bool go, float[1] h) => (bool[?] on, float[1] next, kept) {{
+            next = Add(h, h)  early = Less(t, n)
+            both, unused = If(early) <
+                then_branch = p () => (bool[1] small, a) {{ small = Less(next, most)  a = Concat<axis=0>(h, h) }},
+                else_branch = q () => (bool never, b) {{ never = Identity(no)  b = Neg(h) }}>
+            on = Cast<to=9>(both)  kept = Identity({kept}) }}> }}"""
+    check(parse(text.format(more="", kept="t")), *({"n": count(n), "x": np.float32([1])} for n in (0, 2, 99)))
+    with pytest.raises(burnish.ModelError, match=r"If node 'both'.*different ranks"):
+        burnish.compile(parse(text.format(more=", seen", kept="on")))
+
+
+@pytest.mark.parametrize("lengths", ['""', "lengths"])
+def test_the_batched_scan_of_opset_8(lengths):
+    text = f"""g (int64[b] lengths, float[b, 2] start, float[b, n, 2] x, float[b, n] v) => (last, all) {{
+        last, all = Scan({lengths}, start, x, v) <num_scan_inputs = 2, directions = [0, 1],
+            body = s (float[2] h, float[2] a, float c) => (float[2] next, float[2] seen) {{
+                m = Mul(h, c)  next = Add(m, a)  seen = Neg(next) }}> }}"""
+    sizes = [([4, 1, 3], 4), ([1], 1)]
+    feeds = [
+        {"lengths": np.int64(k), "start": normal(len(k), 2), "x": normal(len(k), n, 2), "v": normal(len(k), n)}
+        for k, n in sizes
+    ]
+    check(parse(text, opset=8), *feeds)

@@ -1,8 +1,9 @@
 """Translates an ONNX graph into stages, by calling each node's operator definition in topological order."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import zip_longest
 
 from onnx import FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, TensorProto, ValueInfoProto, defs
 
@@ -28,6 +29,7 @@ from burnish.compiler.frontend.sequences import Stored
 from burnish.compiler.frontend.structure import (
     MAX_NESTING,
     check_size_and_support,
+    mere_conditions,
     nesting_error,
     node_name,
     qualified,
@@ -133,6 +135,7 @@ class _Scope:
     caller: Origin | None = None  # within ONNX's own function bodies, messages name the user's node
     depth: int = 0
     reads_rounded: bool = False  # whether its nodes get half types as stored, and not in their producer's float32
+    conditions: Collection[str] = ()  # the names of results that serve only to decide a branch or a loop
 
     def __contains__(self, name: object) -> bool:
         return name in self.names or (self.outer is not None and name in self.outer)
@@ -158,6 +161,9 @@ class _Importer:
     def import_nodes(self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope) -> list[Value]:
         """Import those of `nodes` that `outputs` depend on, and return the values that `outputs` name."""
         ordered = sort_nodes(nodes, outputs, scope)
+        if any(node.op_type == "If" for node in ordered):
+            data_outputs = (name for name in outputs if name not in scope.conditions)
+            scope = replace(scope, conditions=mere_conditions(ordered, data_outputs))
         rounding_scope = replace(scope, reads_rounded=True)
         for node, is_rounded in zip(ordered, self.overflow_tests.reads_rounded(ordered), strict=True):
             arguments = [self.lookup(name, scope) if name else None for name in node.input[:]]
@@ -298,13 +304,14 @@ class _Importer:
     def make_context(self, node: NodeProto, attributes: Mapping[str, object], scope: _Scope) -> Context:
         origin = Origin(node.op_type, node_name(node), attributes, scope.caller)
         wanted = tuple(map(bool, node.output[:]))
-        values = partial(self.import_subgraph, origin, scope)
+        is_condition = tuple(name in scope.conditions for name in node.output) if node.op_type == "If" else ()
+        values = partial(self.import_subgraph, origin, scope, (True,) if node.op_type == "Loop" else is_condition)
 
         def tensors(attribute: str, inputs: Sequence[Tensor]) -> list[Tensor]:
             context = self.make_context(node, attributes, scope)
             return [tensor_of(context, x, f"an output of its {attribute}") for x in values(attribute, inputs)]
 
-        return ValueContext(self.builder, origin, scope.opset, wanted, tensors, values)
+        return ValueContext(self.builder, origin, scope.opset, wanted, tensors, values, is_condition)
 
     def inline_function(
         self, function: FunctionProto, node: NodeProto, arguments: list[Value | None], scope: _Scope
@@ -314,13 +321,17 @@ class _Importer:
                 f"it cannot take {len(arguments)} inputs", where=f"{node.op_type} node {node_name(node)!r}"
             )
         opset = _standard_opset(function.opset_import, scope.opset)
-        inner = replace(scope, opset=opset, names=dict.fromkeys(function.input), outer=None, depth=scope.depth + 1)
+        inner = replace(
+            scope, opset=opset, names=dict.fromkeys(function.input), outer=None, depth=scope.depth + 1, conditions=()
+        )
         inner.names.update(zip(function.input, arguments, strict=False))
         wanted = [formal if name else "" for formal, name in zip(function.output, node.output, strict=False)]
         results = iter(self.import_nodes(instantiate(function, node), list(filter(None, wanted)), inner))
         return [next(results) if name else None for name in wanted]
 
-    def import_subgraph(self, origin: Origin, scope: _Scope, attribute: str, inputs: Sequence[Value]) -> list[Value]:
+    def import_subgraph(
+        self, origin: Origin, scope: _Scope, is_condition: Sequence[bool], attribute: str, inputs: Sequence[Value]
+    ) -> list[Value]:
         graph: GraphProto = origin.attributes[attribute]
         inner = replace(scope, names={t.name: t for t in graph.initializer}, outer=scope, depth=scope.depth + 1)
         formals = [value.name for value in graph.input]
@@ -329,7 +340,9 @@ class _Importer:
         if len(formals) != len(inputs):
             raise ModelError(f"its {attribute} takes {len(formals)} inputs, not {len(inputs)}", where=str(origin))
         inner.names.update(zip(formals, inputs, strict=True))
-        return self.import_nodes(graph.node, [value.name for value in graph.output], inner)
+        outputs = [value.name for value in graph.output]
+        data = {name for name, flag in zip_longest(outputs, is_condition) if not flag}
+        return self.import_nodes(graph.node, outputs, replace(inner, conditions=set(outputs) - data))
 
 
 def _require_room(node: Context, result: Tensor) -> None:

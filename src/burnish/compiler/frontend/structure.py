@@ -1,7 +1,7 @@
 """Analyses of an ONNX graph that need no types or shapes: its order, its size and its unsupported operators."""
 
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -12,6 +12,9 @@ from burnish.errors import ModelError
 MAX_NODES = 1_000_000  # with functions expanded
 MAX_NESTING = 24  # of graphs and functions
 NAMES_SHOWN = 10
+
+_LOGIC = ("Identity", "Cast", "Not", "And", "Or")
+_CONDITION_PLACES = {"If": 0, "Loop": 1}
 
 Functions: TypeAlias = Mapping[tuple[str, str], FunctionProto]
 
@@ -87,6 +90,19 @@ def names_read(node: NodeProto) -> list[str]:
         used = [*(name for inner in graph.node for name in names_read(inner)), *(value.name for value in graph.output)]
         names += [name for name in used if name not in own]
     return names
+
+
+def mere_conditions(nodes: Sequence[NodeProto], data_outputs: Iterable[str]) -> set[str]:
+    """Find the results of sorted nodes that serve at most as conditions of If and Loop, so that no rank matters."""
+    data = set(data_outputs)
+    for node in reversed(nodes):
+        if node.op_type in _LOGIC and data.isdisjoint(node.output):
+            continue
+        names = Counter(names_read(node))
+        if (place := _CONDITION_PLACES.get(node.op_type)) is not None:
+            names -= Counter(node.input[place : place + 1])
+        data.update(names)
+    return {name for node in nodes for name in node.output} - data
 
 
 def sort_nodes(nodes: Sequence[NodeProto], outputs: Iterable[str], given: Container[str]) -> list[NodeProto]:

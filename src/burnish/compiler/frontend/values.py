@@ -30,6 +30,7 @@ class ValueContext(Context):
     """The context of a node that may take or give other values than tensors. The importer gives one to every node."""
 
     subgraph_values: Callable[[str, Sequence[Value]], list[Value]]  # as `subgraph`
+    is_condition: tuple[bool, ...]  # for each output of an If, whether it serves only to decide a branch or a loop
 
     def require(self, margin: Index, cause: str) -> None:
         try:

@@ -12,14 +12,13 @@ from burnish.compiler.frontend.control_flow import (
     Surroundings,
     make_branch,
     require_that,
-    while_loop,
 )
 from burnish.compiler.frontend.forms import join_values, loop_over_values
 from burnish.compiler.frontend.late import late_size
 from burnish.compiler.frontend.ops.arguments import one_element
 from burnish.compiler.frontend.ops.sources import filled
-from burnish.compiler.frontend.ops.table import operator, value_operator
-from burnish.compiler.frontend.ops.views import replaced, reshaped
+from burnish.compiler.frontend.ops.table import value_operator
+from burnish.compiler.frontend.ops.views import reshaped
 from burnish.compiler.frontend.structure import names_read
 from burnish.compiler.frontend.values import Value, ValueContext, tensor_of
 from burnish.compiler.ir.expr import Const, Tensor, op, value_of
@@ -47,7 +46,12 @@ def branch(node: ValueContext, condition: Tensor) -> list[Value]:
             node.fail_for_value(condition, f"{name} cannot be compiled ({error}), and whether it is needed")
 
     def mended(name: str, others: Sequence[Value], values: Sequence[Value]) -> list[Value]:
-        return list(map(partial(_ranked_like, node), values, others, node.attribute(name).output))
+        results = list(map(partial(_ranked_like, node), values, others, node.attribute(name).output))
+        # PyTorch exports `a and bool(b)` as an If of which one side gives a scalar, and the other has the rank of b.
+        for k, (x, is_condition) in enumerate(zip(results, node.is_condition, strict=False)):
+            if is_condition and isinstance(x, Tensor) and x.size == 1:
+                results[k] = reshaped(node, x, ())
+        return results
 
     def check(first: Sequence[Tensor], second: Sequence[Tensor]) -> None:
         if [x.dtype for x in first] != [x.dtype for x in second]:
@@ -148,54 +152,3 @@ def _ranked_like(node: Context, result: Value, other: Value, declared: ValueInfo
         return result
     shape = _declared_ones(declared)
     return reshaped(node, result, shape) if result.size == 1 and shape is not None else result
-
-
-@operator("Scan", keeps_halves=True)
-def scan(node: Context, *inputs: Tensor) -> list[Tensor]:
-    if node.opset < 9:
-        node.fail("the batched Scan of opset 8 is not supported", "export the model with opset 9 or later")
-    count = node.attribute("num_scan_inputs")
-    if not 1 <= count <= len(inputs):
-        node.fail(f"it cannot scan {count} of {len(inputs)} inputs")
-    initial, sequences = inputs[:-count], inputs[-count:]
-
-    def listed(name: str, tensors: Sequence[Tensor]) -> list[int]:
-        values: list[int] = node.attribute(name) or [0] * len(tensors)
-        if len(values) != len(tensors):
-            node.fail(f"it has {len(values)} {name} for {len(tensors)} tensors")
-        return values
-
-    axes = [node.axis(axis, x.rank) for axis, x in zip(listed("scan_input_axes", sequences), sequences, strict=True)]
-    length = sequences[0].shape[axes[0]]
-    for x, axis in zip(sequences, axes, strict=True):
-        length = node.require_equal(length, x.shape[axis], "the scanned inputs differ in length")
-
-    def slice_at(x: Tensor, axis: int, position: Index) -> Tensor:
-        return node.compute(replaced(x.shape, axis), lambda i: x[(*i[:axis], position, *i[axis:])])
-
-    def step(t: Index, states: list[Tensor]) -> list[Tensor]:
-        positions = [length - 1 - t if back else t for back in listed("scan_input_directions", sequences)]
-        results = node.subgraph("body", [*states, *map(slice_at, sequences, axes, positions)])
-        return [*map(like, results, states), *results[len(states) :]]
-
-    def like(update: Tensor, state: Tensor) -> Tensor:
-        """Unlike a Loop's, a Scan's state must keep its shape."""
-        cause = f"a state changes from {state.dtype}{list(state.shape)} to {update.dtype}{list(update.shape)}"
-        if (update.dtype, update.rank) != (state.dtype, state.rank):
-            node.fail(cause)
-        for before, after in zip(state.shape, update.shape, strict=True):
-            node.require_equal(before, after, cause)
-        return update if update.shape == state.shape else node.compute(state.shape, update.__getitem__)
-
-    def scan_output(stack: Tensor, axis: int, backwards: int) -> Tensor:
-        """Move the iteration axis of a stacked result from the front to `axis`, reversed if `backwards`."""
-        axis = node.axis(axis, stack.rank)
-        shape = (*stack.shape[1 : axis + 1], length, *stack.shape[axis + 1 :])
-        return node.compute(
-            shape, lambda i: stack[(length - 1 - i[axis] if backwards else i[axis], *replaced(i, axis))]
-        )
-
-    results = while_loop(node, length, initial, step)
-    finals, stacks = results[: len(initial)], results[len(initial) :]
-    outputs = map(scan_output, stacks, listed("scan_output_axes", stacks), listed("scan_output_directions", stacks))
-    return [*finals, *outputs]
