@@ -48,8 +48,8 @@ def branch(node: ValueContext, condition: Tensor) -> list[Value]:
     def mended(name: str, others: Sequence[Value], values: Sequence[Value]) -> list[Value]:
         results = list(map(partial(_ranked_like, node), values, others, node.attribute(name).output))
         # PyTorch exports `a and bool(b)` as an If of which one side gives a scalar, and the other has the rank of b.
-        for k, (x, is_condition) in enumerate(zip(results, node.is_condition, strict=False)):
-            if is_condition and isinstance(x, Tensor) and x.size == 1:
+        for k, (x, other, is_condition) in enumerate(zip(results, others, node.is_condition, strict=False)):
+            if is_condition and isinstance(x, Tensor) and isinstance(other, Tensor) and x.size == other.size == 1:
                 results[k] = reshaped(node, x, ())
         return results
 
