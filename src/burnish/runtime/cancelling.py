@@ -11,8 +11,9 @@ _ASK = ShouldStop(next)  # the context of each run is a generator of answers
 
 def run_cancellably(library: NativeLibrary, arguments: tuple[object, ...], run_options: object) -> None:
     """Call the library's `session_run`. An exception from a signal handler ends the run, and is then raised."""
-    stop_if_asked(run_options)
-    can_stop = run_options is not None or threading.current_thread() is threading.main_thread()
+    if run_options is not None:
+        stop_if_asked(run_options)
+    can_stop = run_options is not None or threading.get_ident() == threading.main_thread().ident
     if not can_stop or "session_run_until" not in library.functions:
         library.call("session_run", *arguments)
         return

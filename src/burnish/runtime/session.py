@@ -5,8 +5,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from ctypes import Array, byref, c_int64, c_void_p, memmove
-from itertools import islice
+from ctypes import byref, c_void_p
 from numbers import Integral
 from typing import Any, Self
 
@@ -14,11 +13,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from burnish.errors import InputError, OptionError, RunError, suggest
-from burnish.runtime.abi import CTensor, NativeLibrary
+from burnish.runtime.abi import NativeLibrary
+from burnish.runtime.calls import PreparedCall, describe_arrays
 from burnish.runtime.cancelling import run_cancellably, stop_if_asked
-from burnish.runtime.signature import DTYPE_CODES, TensorInfo, describe
+from burnish.runtime.signature import TensorInfo, describe
 
 MOST_THREADS = 1024
+MOST_PREPARED_CALLS = 64
 
 
 def check_threads(threads: int | None) -> int | None:
@@ -36,6 +37,7 @@ class _Handle:
         self.library, self.pointer = library, c_void_p()
         library.call("session_create", threads, byref(self.pointer))
         weakref.finalize(self, _destroy, library, self.pointer).atexit = False
+        self.calls: dict[object, PreparedCall] = {}  # by the inputs' shapes; a run takes its own out meanwhile
         self._locks: dict[int, threading.Lock] = {}  # by process, since another thread may hold one during a fork
 
     @contextmanager
@@ -62,8 +64,7 @@ class Session:
         self._handle: _Handle | None = handle
         self._inputs = {info.name: info for info in library.manifest.inputs}
         self._outputs = library.manifest.outputs
-        self._input_codes = [DTYPE_CODES[info.dtype.name] for info in self._inputs.values()]
-        self._output_codes = [DTYPE_CODES[info.dtype.name] for info in self._outputs]
+        self._all = range(len(self._outputs))
         self._positions = {info.name: position for position, info in enumerate(self._outputs)}
         self.threads: int = library.functions["session_threads"](handle.pointer)
 
@@ -76,32 +77,22 @@ class Session:
         """
         if (handle := self._handle) is None:
             raise RunError("the session is closed")
-        wanted = output_positions(output_names, self._positions)
+        wanted = self._all if output_names is None else output_positions(output_names, self._positions)
         arrays = input_arrays(input_feed, self._inputs)
-        inputs = _tensors(arrays, self._input_codes)
-        dimensions = (c_int64 * sum(len(info.shape) for info in self._outputs))()
-        handle.library.call("output_shapes", inputs, len(arrays), dimensions)
-        extents = iter(dimensions)
-        shapes = [tuple(islice(extents, len(info.shape))) for info in self._outputs]
-        late = [position for position, shape in enumerate(shapes) if -1 in shape]
-        results = [
-            _empty(shape if -1 not in shape else (0,), x) for shape, x in zip(shapes, self._outputs, strict=True)
-        ]
-        outputs = _tensors(results, self._output_codes)
-        arguments = handle.pointer, inputs, len(arrays), outputs, len(results)
-        if not late:
-            run_cancellably(handle.library, arguments, run_options)
-            return [results[position] for position in wanted]
-        # The session supplies the memory for late shapes, and its next run overwrites that.
-        for position in late:
-            outputs[position].data = None
-        with handle.turn(run_options):
-            run_cancellably(handle.library, arguments, run_options)
-            for position in set(late).intersection(wanted):
-                tensor = outputs[position]
-                results[position] = result = _empty(tensor.shape[: tensor.rank], self._outputs[position])
-                memmove(result.ctypes.data, tensor.data, result.nbytes)
-        return [results[position] for position in wanted]
+        shapes = tuple([array.shape for array in arrays])
+        call = handle.calls.pop(shapes, None) or PreparedCall(handle.library, handle.pointer, arrays)
+        results = call.point_at(arrays)
+        if call.late:
+            with handle.turn(run_options):
+                run_cancellably(handle.library, call.arguments, run_options)
+                for position in call.late.intersection(wanted):
+                    results[position] = call.copy_late(position)
+        else:
+            run_cancellably(handle.library, call.arguments, run_options)
+        if len(handle.calls) >= MOST_PREPARED_CALLS:
+            handle.calls.clear()
+        handle.calls[shapes] = call
+        return results if wanted is self._all else [results[position] for position in wanted]
 
     def close(self) -> None:
         """Free the threads and memory now, or once the runs in progress end."""
@@ -112,13 +103,6 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _empty(shape: Sequence[int], output: TensorInfo) -> NDArray[Any]:
-    try:
-        return np.empty(shape, output.dtype)
-    except (MemoryError, ValueError) as error:
-        raise RunError(f"cannot allocate memory for the outputs of these shapes ({error})") from error
 
 
 def profile_steps(session: Session, feed: Mapping[str, ArrayLike], step_count: int) -> NDArray[np.int64]:
@@ -153,7 +137,7 @@ def output_positions(names: Sequence[str] | None, positions: Mapping[str, int]) 
 
 def input_arrays(feed: Mapping[str, ArrayLike], inputs: Mapping[str, TensorInfo]) -> list[NDArray[Any]]:
     """Check the feed given to a run, and return its arrays in the order of `inputs`."""
-    if not isinstance(feed, Mapping):
+    if not isinstance(feed, (dict, Mapping)):  # the test for a dict is quicker
         raise InputError(f"the inputs must be a dict of arrays by name, not {type(feed).__name__}")
     if feed.keys() != inputs.keys():
         problems = [f"the model has no input named {name!r}" for name in feed if name not in inputs]
@@ -168,6 +152,13 @@ def as_input(value: ArrayLike, info: TensorInfo) -> NDArray[Any]:
 
     A numpy array must have that type already. Python numbers and lists are converted, but never floats to integers.
     """
+    if (
+        type(value) is np.ndarray
+        and value.dtype == info.dtype
+        and (flags := value.flags).c_contiguous
+        and flags.aligned
+    ):
+        return value
     where = f"input {info.name!r}"
     try:
         array = np.asarray(value)
@@ -190,10 +181,5 @@ def as_input(value: ArrayLike, info: TensorInfo) -> NDArray[Any]:
         raise RunError(f"cannot allocate memory for a contiguous copy ({error})", where=where) from error
 
 
-def _tensors(arrays: Sequence[NDArray[Any]], codes: Sequence[int]) -> Array[CTensor]:
-    """Describe arrays for the C ABI. The result owns the shapes, but the caller must keep the arrays alive."""
-    tensors = (CTensor * len(arrays))()
-    for tensor, array, code in zip(tensors, arrays, codes, strict=True):
-        tensor.data, tensor.dtype, tensor.rank = array.ctypes.data, code, array.ndim
-        tensor.shape = (c_int64 * array.ndim)(*array.shape)
-    return tensors
+def _tensors(arrays: Sequence[NDArray[Any]], _: object) -> object:
+    return describe_arrays(arrays)

@@ -336,6 +336,19 @@ def test_short_time_transform_of_any_length():
     agree_at_sizes("STFT", ["b", "n"], [(1, 20), (2, 75)], [np.array(7), normal(20)])
 
 
+def test_the_real_terms_of_a_spectrum_get_their_true_phase_from_an_exported_atan2():
+    x = normal(1, 400)
+    (spectrum,) = (
+        burnish.compile(single("STFT", [x], [np.array(5), np.hanning(20).astype(np.float32)]))
+        .session()
+        .run(None, feeds_of(x))
+    )
+    real, imaginary = np.moveaxis(spectrum[0, :, ::10], -1, 0)
+    phase = np.arctan(imaginary / real) + np.where(real < 0, np.where(imaginary > 0, np.pi, -np.pi), 0)
+    frames = np.lib.stride_tricks.sliding_window_view(x[0], 20)[::5] * np.hanning(20)
+    np.testing.assert_allclose(phase, np.angle(np.fft.rfft(frames)[:, ::10]), atol=1e-6)
+
+
 def test_fourier_transform_of_any_length():
     session = burnish.compile(single("DFT", [(np.float32, [2, "n", 2])])).session()
     for x in (normal(2, 1, 2), normal(2, 13, 2)):

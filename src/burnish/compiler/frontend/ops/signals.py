@@ -18,6 +18,10 @@ from burnish.compiler.ir.node import find
 from burnish.compiler.ir.scalars import FLOAT64
 
 MAX_STORED_BASIS = 1 << 23  # elements: a larger DFT matrix is computed at run time, not stored
+# The first and middle terms of a real signal's spectrum are real, and a negative one has the phase +pi. But PyTorch
+# exports atan2 in a form that gives -pi unless the imaginary part is above 0. Vocoders still work on onnxruntime, whose
+# rounding errors tip it that way at lengths that are no power of two. So at those, the terms are turned by this angle.
+TILT = 1e-18
 
 
 def _transformed(node: Context, x: Tensor, axis: int, length: Index) -> Tensor:
@@ -33,6 +37,7 @@ def _transformed(node: Context, x: Tensor, axis: int, length: Index) -> Tensor:
     half = length // 2 + 1
     input_extents = (minimum(x.shape[axis], half if to_real else length), x.shape[-1])
     output_extents = (half if onesided and not inverse else length, 1 if to_real else 2)
+    tilts = not inverse and x.shape[-1] == 1 and isinstance(length, int) and length.bit_count() > 1
 
     def entry(i: Shape) -> Expr:
         """Return an element of the DFT matrix, indexed by the position and part of the input and then of the output."""
@@ -43,6 +48,9 @@ def _transformed(node: Context, x: Tensor, axis: int, length: Index) -> Tensor:
         cosine = select(op("eq", op("abs", turn - 0.5), 0.25), 0, op("cos", angle))
         sine = select(op("eq", turn, 0.5), 0, op("sin", angle))
         value = select(op("eq", value_of(part), result_part), cosine, sine * as_float(result_part - part, FLOAT64))
+        if tilts:
+            is_real_term = op("eq", value_of(2 * k % length), 0) & op("eq", value_of(result_part), 1)
+            value = select(is_real_term, cosine * -TILT, value)
         if to_real:  # the omitted conjugate terms double all but the zero and Nyquist frequencies
             value = select(op("eq", value_of(2 * n % length), 0), value, 2 * value)
         return cast(value / as_float(length, FLOAT64) if inverse else value, x.dtype)
