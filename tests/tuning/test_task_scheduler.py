@@ -78,8 +78,8 @@ def test_a_free_extent_is_measured_across_its_range(dims, sizes):
 def test_a_batch_stays_small_and_sizes_obey_the_models_checks():
     text = """g (float[b, p] past, float[b, n] new, float[b, t] mask) => (y) {
         all = Concat<axis=1>(past, new)  e = Add(all, mask)  y = Softmax(e) }"""
-    samples = tasks_of(parse(text))[-1].workload.samples  # of b, p, n and t, in the order of the inputs
-    assert samples == tuple((1, size, size, 2 * size) for size in (1, 16, 128, 512))
+    samples = tasks_of(parse(text))[-1].workload.samples  # of the broadcast length, and of b, p and n
+    assert samples == tuple((2 * size, 1, size, size) for size in (1, 16, 128, 512))
 
 
 def test_every_step_through_a_space_gives_a_legal_schedule():

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from burnish.compiler.ir.expr import TRUE, Guard, Load, Lookup
 from burnish.compiler.ir.graph import ControlRegion, Graph, Stage, enclosing
-from burnish.compiler.ir.index import MAX_EXTENT, NOMINAL_EXTENT, LateSymbol, Var, is_late, size_at
+from burnish.compiler.ir.index import MAX_EXTENT, NOMINAL_EXTENT, Var, is_late, late_symbols, size_at
 from burnish.compiler.ir.node import contains, find, substitute, walk
 from burnish.compiler.ir.program import Call, Program
 from burnish.measuring.sizes import Sizes, late_sizes
@@ -36,11 +36,13 @@ def estimate_activity(program: Program, sample: Sizes) -> Activity:
     It is exact unless the model `depends_on_data`. A call is left out if no safe values were found for its late sizes.
     """
     sizes_within = cache(lambda region: late_sizes(program.graph, region, sample))
+    # The regions that choose among the versions of one call have no checks, and must see the same sizes.
+    in_graph = {stage.region for stage in program.graph.stages}
     activity = []
     for call in program.calls:
-        sizes = sizes_within(call.region)
+        sizes = sizes_within(call.region if call.region is None or call.region in in_graph else call.region.parent)
         times = math.prod(_iterations(region, sizes) for region in enclosing(call.region))
-        late = [symbol for symbol in find(LateSymbol, *call.dimensions) if symbol.source is not None]
+        late = [symbol for symbol in late_symbols(*call.dimensions) if symbol.source is not None]
         if times and all(symbol in sizes for symbol in late):
             own = kernel_sizes(call, sizes)
             if not late or all(_stays_in_bounds(stage, own) for stage in call.kernel.stages):
@@ -54,7 +56,7 @@ def kernel_sizes(call: Call, sizes: Sizes) -> Sizes:
 
 
 def _iterations(region: ControlRegion, sizes: Sizes) -> int:
-    count = max(size_at(region.count, sizes), int(is_late(region.count)))
+    count = max(size_at(region.count, sizes), int(region.counter is not None and is_late(region.count)))
     return min(count, TYPICAL_ITERATIONS) if region.condition is not None or count >= MAX_EXTENT else count
 
 

@@ -2,12 +2,19 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeAlias
 
-from burnish.compiler.ir.graph import MEMORY_BYTES, RUN_NUMBER, SESSION_SEED, ControlRegion, Graph, enclosing
-from burnish.compiler.ir.index import MAX_EXTENT, Index, LateSymbol, Symbol, size_at
-from burnish.compiler.ir.node import find
+from burnish.compiler.ir.graph import (
+    MEMORY_BYTES,
+    RUN_NUMBER,
+    SESSION_SEED,
+    ControlRegion,
+    DimensionCheck,
+    Graph,
+    enclosing,
+)
+from burnish.compiler.ir.index import MAX_EXTENT, Index, LateSymbol, Symbol, base_symbols, late_symbols, size_at
 from burnish.compiler.linking.rows import is_early
 
 Sizes: TypeAlias = Mapping[Symbol, int]
@@ -26,13 +33,13 @@ def representative_sizes(graph: Graph) -> list[Sizes]:
     """
     leading = {port.tensor.shape[0] for port in graph.inputs if port.tensor.rank > 1}
     varied = [symbol for symbol in graph.symbols if symbol not in leading] or graph.symbols
-    margins = [check.margin for check in graph.checks if is_early(check)]
     samples: list[Sizes] = []
     for size in SAMPLE_SIZES:
         sizes = {symbol: _spread(symbol, size if symbol in varied else 1) for symbol in graph.symbols}
         sizes |= {symbol: _spread(symbol, size) for symbol in graph.late_symbols}
         sizes.update(RUNTIME_VALUES)
-        if not _mend(margins, sizes, graph.symbols):
+        sizes, unmet = _fitted(graph, is_early, sizes, graph.symbols)
+        if not unmet:
             samples.append(sizes)
     return samples
 
@@ -42,10 +49,34 @@ def late_sizes(graph: Graph, region: ControlRegion | None, sample: Sizes) -> Siz
 
     Each region gets values of its own, since the two branches of an If may ask for different ones.
     """
-    regions, sizes = {None, *enclosing(region)}, dict(sample)
-    margins = [check.margin for check in graph.checks if check.region in regions and not is_early(check)]
-    unfit = set(find(LateSymbol, *_mend(margins, sizes, set(graph.late_symbols))))
+    regions = {None, *enclosing(region)}
+    sizes, unmet = _fitted(
+        graph, lambda check: check.region in regions and not is_early(check), sample, set(graph.late_symbols)
+    )
+    unfit = set(late_symbols(*unmet))
     return {symbol: size for symbol, size in sizes.items() if symbol not in unfit}
+
+
+def _fitted(
+    graph: Graph, applies: Callable[[DimensionCheck], bool], sample: Sizes, movable: Collection[Symbol]
+) -> tuple[dict[Symbol, int], list[Index]]:
+    """Return sizes near the sample, and the margins of the checks that they still fail.
+
+    If possible no extent of 1 is stretched, since it is the kernels for that usual case that should be timed.
+    """
+    unstretched = dict.fromkeys(
+        DimensionCheck(sign * (stride.extent - stride.wanted), "", stage.region)
+        for stage in graph.stages
+        for stride in stage.assumed
+        for sign in (1, -1)
+    )
+    for checks in ((*unstretched, *graph.checks), graph.checks):
+        sizes = dict(sample)
+        _mend([check.margin for check in checks if applies(check)], sizes, movable)
+        unmet = [check.margin for check in graph.checks if applies(check) and size_at(check.margin, sizes) < 0]
+        if not unmet:
+            break
+    return sizes, unmet
 
 
 def _spread(symbol: Symbol, size: int) -> int:
@@ -56,20 +87,16 @@ def _spread(symbol: Symbol, size: int) -> int:
     return round(low * math.pow(symbol.high / low, math.log(size, SAMPLE_SIZES[-1])))
 
 
-def _mend(margins: Sequence[Index], sizes: dict[Symbol, int], movable: Collection[Symbol]) -> list[Index]:
-    """Change the `movable` sizes until no margin is negative, and return the margins that still are.
-
-    For example, a mask's length may have to be the sum of two others.
-    """
+def _mend(margins: Sequence[Index], sizes: dict[Symbol, int], movable: Collection[Symbol]) -> None:
+    """Change the `movable` sizes until no margin is negative. A mask's length may have to be the sum of two others."""
     for _ in range(_MENDING_ROUNDS):
         if not (negative := [margin for margin in margins if size_at(margin, sizes) < 0]):
-            return []
+            return
         for margin in negative:
-            for symbol in find(Symbol, margin):
+            for symbol in base_symbols(margin):
                 if symbol in movable and (size := _nearest_size(margin, symbol, sizes)) is not None:
                     sizes[symbol] = size
                     break
-    return [margin for margin in margins if size_at(margin, sizes) < 0]
 
 
 def _nearest_size(margin: Index, symbol: Symbol, sizes: Sizes) -> int | None:

@@ -8,7 +8,7 @@ from statistics import geometric_mean
 
 from burnish.compiler.graph.families import contraction_operands, unconverted
 from burnish.compiler.ir.expr import Op, Tensor
-from burnish.compiler.ir.graph import Stage
+from burnish.compiler.ir.graph import Stage, enclosing
 from burnish.compiler.ir.index import Index, Symbol, extents, product, size_at
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.program import Kernel
@@ -124,7 +124,12 @@ def workloads(runs: Sequence[Activity], target: Target) -> dict[Kernel, tuple[Wo
     typical = runs[len(runs) // 2]
     cycle_bytes = streamed_bytes(typical)
     # In a loop, the weights stay in the cache.
-    looping = {each.call.kernel for run in runs for each in run if each.call.region}
+    looping = {
+        each.call.kernel
+        for run in runs
+        for each in run
+        if any(region.counter for region in enclosing(each.call.region))
+    }
     firsts = [{each.call.kernel: each.sizes for each in reversed(run)} for run in runs]
     counts: dict[Kernel, int] = {}
     for run in (*runs, typical):  # a kernel that the typical run lacks is counted in another
