@@ -73,7 +73,10 @@ class Moody(DnnlBackend):
 @pytest.mark.parametrize("seed", seeds(8000, 12, 200))
 def test_random_graphs_with_random_assignments(make_graph, seed):
     model, feeds = make_graph(seed, free_dims=seed % 3 == 0)
-    choose, kinds = random.Random(seed), sorted({node.op_type for node in model.graph.node})
+    choose, kinds = (
+        random.Random(seed),
+        sorted({f"{node.domain}.{node.op_type}".lstrip(".") for node in model.graph.node}),
+    )
     in_c = "c:" + "+".join(choose.sample(kinds, choose.randint(1, len(kinds))))
     backends = choose.choice([[Moody(seed), in_c], [in_c, Moody(seed), "native"], [Moody(seed), "c"]])
     check(model, feeds, backends=backends)

@@ -20,12 +20,12 @@ def check(seed, free_dims=False, **how):
     assert_same(run_guarded(model, feeds, **how), reference(model, feeds))
 
 
-@pytest.mark.parametrize("seed", seeds(0, 30, 150))
+@pytest.mark.parametrize("seed", seeds(0, 22, 158))
 def test_default_schedules(seed):
     check(seed)
 
 
-@pytest.mark.parametrize("seed", seeds(1000, 30, 150))
+@pytest.mark.parametrize("seed", seeds(1000, 22, 158))
 def test_random_schedules(seed):
     check(seed, scheduler=random_scheduler(seed))
 
@@ -40,20 +40,30 @@ def test_free_dimensions_with_random_schedules(seed):
     check(seed, free_dims=True, scheduler=random_scheduler(seed))
 
 
-@pytest.mark.parametrize("seed", seeds(10_000, 16, 300))
+@pytest.mark.parametrize("seed", seeds(10_000, 14, 300))
 def test_late_sizes_and_control_flow(seed):
     """One library also gets other sizes, counts and conditions. If those do not suit the model, it must not crash."""
     model, feeds = late_graph(seed, free_dims=seed % 3 == 0)
     session = guarded_session(model, random_scheduler(seed) if seed % 2 else default_plan)
-    for each in nearby_inputs(feeds, seed):
-        try:
-            want = reference(model, each)
-        except (Fail, InvalidArgument, RuntimeException):
-            with suppress(burnish.RunError):
-                run_with_guarded_ports(session, each)
-        else:
-            assert_same(run_with_guarded_ports(session, each), want)
     assert_same(run_with_guarded_ports(session, feeds), reference(model, feeds))
+    for each in nearby_inputs(feeds, seed):
+        check_nearby(model, session, each)
+
+
+def check_nearby(model, session, feeds):
+    try:
+        want = reference(model, feeds)
+    except (Fail, InvalidArgument, RuntimeException):
+        with suppress(burnish.RunError):
+            run_with_guarded_ports(session, feeds)
+        return
+    try:
+        got = run_with_guarded_ports(session, feeds)
+    except burnish.RunError as error:
+        assert "cannot join" in str(error)  # against the specification, onnxruntime joins an empty tensor of any shape
+        return
+    # It also cannot know the rank of a scan output if the loop has not run.
+    assert_same([g.ravel() if w.shape == (0,) else g for g, w in zip(got, want, strict=True)], want)
 
 
 @pytest.mark.parametrize("seed", seeds(4000, 5, 20))

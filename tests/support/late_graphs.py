@@ -21,11 +21,15 @@ def untyped(*names):
     return list(map(helper.make_empty_tensor_value_info, names))
 
 
+def counter_and_condition(*names):
+    return map(helper.make_tensor_value_info, names, (TensorProto.INT64, TensorProto.BOOL), ([], []))
+
+
 class LateGenerator(Generator):
     """`shapes` has the sizes that the float tensors take on these inputs. The compiler cannot know them."""
 
-    def __init__(self, seed, free_dims):
-        super().__init__(seed, free_dims=True)  # any size may be late
+    def __init__(self, seed):
+        super().__init__(seed)
         self.depth = 0  # of subgraphs
 
     def move(self, x, shape):
@@ -105,8 +109,18 @@ class LateGenerator(Generator):
 
     def late_expand(self, x, shape):
         if 0 not in shape:
-            target = [self.size(), *shape][len(shape) >= 4 :]
+            target = [self.size(), *(self.size() if n == 1 else n for n in shape)][len(shape) >= 4 :]
             self.node("Expand", [x, self.late(target)], target)
+
+    def late_broadcast(self, x, shape):
+        """Only the run shows whether the other operand has an extent of 1."""
+        if shape:
+            axis = self.axis(shape)
+            end = self.random.choice([1, shape[axis]])
+            part = self.other(
+                "Slice", [self.operand(shape), self.integers([0]), self.late([end]), self.integers([axis])]
+            )
+            self.node(self.random.choice(["Add", "Mul", "Max"]), self.random.sample([x, part], 2), shape)
 
     def late_fill(self, x, shape):
         half = helper.make_tensor("half", TensorProto.FLOAT, [1], [0.5])
@@ -220,7 +234,7 @@ class LateGenerator(Generator):
     def loop(self, x, shape):
         """One state keeps its shape, and another grows or shrinks. The loop ends by its count or by its condition."""
         steps, grows, limit = self.random.randint(1, 4), self.random.random() < 0.7, self.random.choice("nnccb")
-        names = number, _, fixed, changing = [self.name() for _ in range(4)]
+        number, going, fixed, changing = (self.name() for _ in range(4))
         with self.subgraph() as nodes:
             y, own = self.grown(fixed, shape)
             moved = self.other("Tanh", [self.other("Add", [fixed, self.total(y)])])
@@ -228,14 +242,10 @@ class LateGenerator(Generator):
                 changed = self.other("Concat", [changing, self.other("Unsqueeze", [y, self.integers([0])])], axis=0)
             else:
                 changed = self.other("Neg", [self.other("Slice", [changing, *map(self.integers, ([1], [99]))])])
-            go = (
-                self.other("Identity", [names[1]])
-                if limit == "n"
-                else self.other("Less", [number, self.late(steps - 1)])
-            )
+            go = self.other("Identity", [going]) if limit == "n" else self.other("Less", [number, self.late(steps - 1)])
             scanned = [self.other("Add", [y, self.total(changing)]), self.total(changed)]
-        types = [(TensorProto.INT64, []), (TensorProto.BOOL, []), (TensorProto.FLOAT, None), (TensorProto.FLOAT, None)]
-        inputs = [helper.make_tensor_value_info(name, *kind) for name, kind in zip(names, types, strict=True)]
+        states = (helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in (fixed, changing))
+        inputs = [*counter_and_condition(number, going), *states]
         body = helper.make_graph(nodes, self.name(), inputs, untyped(go, moved, changed, *scanned))
         count = {"n": self.maybe_late, "c": lambda _: "", "b": lambda n: self.maybe_late(n + 2)}[limit](steps)
         rows = self.random.choice([0, 1, 2] if grows else [3, 5])
@@ -244,6 +254,58 @@ class LateGenerator(Generator):
         shapes = [shape, [rows + steps if grows else max(rows - steps, 0), *own], [steps, *own], [steps]]
         for name, each in self.random.sample(list(zip(results, shapes, strict=True)), self.random.randint(1, 4)):
             self.shapes[name] = tuple(each)
+
+    def parts(self, x, shape):
+        """Split `x` into a sequence, change that, and take an element or join them all."""
+        if shape and 0 not in shape:
+            axis = self.axis(shape)
+            cuts = sorted(self.random.sample(range(1, shape[axis]), min(shape[axis] - 1, self.random.randint(0, 3))))
+            lengths = np.diff([0, *cuts, shape[axis]]).tolist()
+            if self.random.random() < 0.5:
+                sequence = self.other(
+                    "SplitToSequence", [x, self.random.choice([self.late, self.integers])(lengths)], axis=axis
+                )
+            else:
+                length = max(lengths)
+                lengths = [min(length, shape[axis] - start) for start in range(0, shape[axis], length)]
+                sequence = self.other("SplitToSequence", [x, self.maybe_late(length)], axis=axis)
+            for _ in range(self.random.randint(0, 2)):
+                place = self.random.randrange(-len(lengths), len(lengths))
+                if len(lengths) > 1 and self.random.random() < 0.4:
+                    sequence = self.other("SequenceErase", [sequence, self.maybe_late(place)])
+                    del lengths[place]
+                else:
+                    lengths.insert(place, length := self.size())
+                    new = self.operand(replaced(shape, axis, length))
+                    sequence = self.other("SequenceInsert", [sequence, new, self.maybe_late(place)])
+            place = self.random.randrange(-len(lengths), len(lengths))
+            if self.random.random() < 0.5:
+                self.node("SequenceAt", [sequence, self.maybe_late(place)], replaced(shape, axis, lengths[place]))
+            else:
+                self.node("ConcatFromSequence", [sequence], replaced(shape, axis, sum(lengths)), axis=axis)
+
+    def collect(self, x, shape):
+        """A loop appends to a sequence, as one over a Python list does when it is exported."""
+        steps, (number, go, sequence) = self.random.randint(1, 4), [self.name() for _ in range(3)]
+        with self.subgraph() as nodes:
+            y, own = self.grown(self.other("Add", [x, self.floats(number)]), shape)
+            results = untyped(self.other("Identity", [go]), self.other("SequenceInsert", [sequence, y]))
+        inputs = [
+            *counter_and_condition(number, go),
+            helper.make_tensor_sequence_value_info(sequence, TensorProto.FLOAT, None),
+        ]
+        body = helper.make_graph(nodes, self.name(), inputs, results)
+        filled = self.other(
+            "Loop", [self.maybe_late(steps), self.constant(True), self.other("SequenceEmpty", [])], body=body
+        )
+        if own and self.random.random() < 0.5:
+            axis = self.axis(own)
+            self.node("ConcatFromSequence", [filled], replaced(own, axis, steps * own[axis]), axis=axis)
+        elif self.random.random() < 0.5:
+            self.node("SequenceAt", [filled, self.maybe_late(self.random.randrange(-steps, steps))], own)
+        else:
+            axis = self.random.randint(0, len(own))
+            self.node("ConcatFromSequence", [filled], [*own[:axis], steps, *own[axis:]], axis=axis, new_axis=1)
 
     # Other operators
 
@@ -283,9 +345,9 @@ class LateGenerator(Generator):
 
 LATE_MOVES = [
     *("late_slice", "late_reshape", "late_range", "late_expand", "late_fill", "late_tile", "late_pad", "late_resize"),
-    *("late_slice", "top_k", "cumulative_sum", "noise", "contrib", "classical"),
+    *("late_slice", "top_k", "cumulative_sum", "noise", "contrib", "classical", "parts", "late_broadcast"),
 ]
-CONTROL_MOVES = ["branch", "loop", "loop"]
+CONTROL_MOVES = ["branch", "branch", "loop", "loop", "collect"]
 MOVES_BY_VALUE = ["non_zero", "compress", "compress", "unique", "suppress", "forest"]
 
 

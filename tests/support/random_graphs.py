@@ -15,8 +15,7 @@ SIZES = [1, 1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 31]
 class Generator:
     """Grows a graph one node at a time. Values stay moderate, so that one tolerance fits all."""
 
-    def __init__(self, seed, free_dims):
-        self.free_dims = free_dims
+    def __init__(self, seed):
         self.random = random.Random(seed)
         self.numpy = np.random.default_rng(seed)
         self.nodes, self.feeds, self.weights, self.shapes = [], {}, {}, {}
@@ -123,10 +122,8 @@ class Generator:
             self.node("Pad", [x, self.integers(pads), self.constant(np.float32(0.5))], grown, mode=mode)
 
     def expand(self, x, shape):
-        if 0 not in shape:  # a dimension that only turns out to be 1 at run time is not stretched
-            target = [self.size(), *(self.size() if n == 1 and not self.free_dims else n for n in shape)][
-                len(shape) >= 4 :
-            ]
+        if 0 not in shape:
+            target = [self.size(), *(self.size() if n == 1 else n for n in shape)][len(shape) >= 4 :]
             self.node("Expand", [x, self.integers(target)], target)
 
     def gather(self, x, shape):
@@ -208,7 +205,7 @@ MOVES = [
 
 def random_graph(seed, free_dims=False, kind=Generator):
     """A model and its inputs. With `free_dims`, most of the inputs' dimensions have names instead of sizes."""
-    generator = kind(seed, free_dims)
+    generator = kind(seed)
     choose = generator.random
     shape = [generator.size() for _ in range(choose.choice([1, 2, 3, 3, 4, 4, 4]))]
     generator.shapes[generator.feed(generator.values(shape))] = tuple(shape)
