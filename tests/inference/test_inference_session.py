@@ -294,19 +294,24 @@ def test_a_free_dimension_of_one_broadcasts(compiled):
     session = open_session(model := parse("g (float[N, 3] a, float[M, 3] b) => (float[] y) { y = Sub(a, b) }"))
     for n, m in [(4, 1), (1, 4), (4, 1), (5, 5), (6, 6)]:
         agree(session, model, a=normal(n, 3), b=normal(m, 3, seed=1))
-    assert len(compiled) == 3
+    assert len(compiled) == 1
     with pytest.raises(burnish.InputError, match=r"N = 4, M = 2.*Sub"):
         session.run(None, {"a": normal(4, 3), "b": normal(2, 3)})
 
 
-def test_one_variant_broadcasts_at_every_length(attempts, monkeypatch):
-    session = open_session(model := parse("g (float[B, N] a, float[?, N] b) => (float[] y) { y = Sub(a, b) }"))
-    agree(session, model, a=normal(2, 2), b=normal(1, 2, seed=1))
+def test_a_computed_size_of_zero_in_a_reshape_fixes_only_its_own_shapes(compiled, monkeypatch):
+    """A size of 0 copies the input's, which the general library does not expect of a free dimension."""
+    text = """g (float[N, M] a, float[K] b) => (float[] y) {
+        k = Shape(b)  s = Concat<axis = 0>(k, rest)  y = Reshape(a, s)
+    }"""
+    session = open_session(model := parse(text, rest=np.array([-1])))
+    agree(session, model, a=normal(4, 3), b=normal(0))
     runs, run = [], burnish.Session.run
     monkeypatch.setattr(burnish.Session, "run", lambda *arguments: runs.append(1) or run(*arguments))
-    for batch, other, length in [(2, 1, 3), (5, 1, 4), (3, 3, 5)]:
-        agree(session, model, a=normal(batch, length), b=normal(other, length, seed=1))
-    assert (len(attempts), len(runs)) == (2, 3)
+    for size in (2, 0, 6):
+        agree(session, model, a=normal(4, 3), b=normal(size))
+    assert [call.shapes for call in compiled] == [{}, {"a": (4, 3), "b": (0,)}]
+    assert len(runs) == 3  # Each went straight to its library.
 
 
 def test_a_test_for_one_compiles_once_for_each_outcome(attempts):
@@ -340,12 +345,12 @@ def test_remembers_that_fixing_the_ones_was_not_enough(attempts):
     ]
 
 
-def test_a_computed_size_of_one_fixes_only_its_own_shapes(attempts):
+def test_a_computed_size_of_one_broadcasts(attempts):
     text = "g (float[N] a, float[M] b) => (float[] y) { rest = Slice(b, one, end)\n y = Sub(a, rest) }"
     session = open_session(model := parse(text, one=np.array([1]), end=np.array([2**62])))
     for n, m in [(4, 2), (4, 5), (4, 2), (6, 7)]:
         agree(session, model, a=normal(n), b=normal(m, seed=1))
-    assert [call.shapes for call in attempts] == [{}, {"a": (4,), "b": (2,)}]
+    assert len(attempts) == 1
 
 
 def test_only_an_operators_check_raises_the_error_that_is_retried():

@@ -122,7 +122,7 @@ class Variants:
                 results = session.run(output_names, rest, run_options)
                 break
             except UnsuitedShapesError as error:
-                # A library assumes that two free dimensions in a broadcast are equal, but one of them may be 1.
+                # A library may rule out rare sizes, such as a computed 0 in a Reshape's target, that a variant takes.
                 if spec.fixed is FixedSizes.SHAPES or not self._model:
                     raise
                 unsuited = unsuited or error
