@@ -1,5 +1,6 @@
 """Random graphs against onnxruntime, with guard pages around every tensor."""
 
+import re
 from contextlib import suppress
 from dataclasses import replace
 
@@ -46,8 +47,9 @@ def test_late_sizes_and_control_flow(seed):
     model, feeds = late_graph(seed, free_dims=seed % 3 == 0)
     session = guarded_session(model, random_scheduler(seed) if seed % 2 else default_plan)
     assert_same(run_with_guarded_ports(session, feeds), reference(model, feeds))
-    for each in nearby_inputs(feeds, seed):
-        check_nearby(model, session, each)
+    if not any(node.op_type == "Unique" for node in model.graph.node):  # onnxruntime's can abort on an empty input
+        for each in nearby_inputs(feeds, seed):
+            check_nearby(model, session, each)
 
 
 def check_nearby(model, session, feeds):
@@ -60,7 +62,8 @@ def check_nearby(model, session, feeds):
     try:
         got = run_with_guarded_ports(session, feeds)
     except burnish.RunError as error:
-        assert "cannot join" in str(error)  # against the specification, onnxruntime joins an empty tensor of any shape
+        # Against the specification, onnxruntime joins an empty tensor of any shape.
+        assert re.search("cannot join|its elements differ in shape", str(error))
         return
     # It also cannot know the rank of a scan output if the loop has not run.
     assert_same([g.ravel() if w.shape == (0,) else g for g, w in zip(got, want, strict=True)], want)

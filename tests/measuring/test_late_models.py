@@ -122,6 +122,13 @@ def test_no_kernel_is_timed_at_sizes_at_which_it_would_overrun():
     assert first.workload.samples == ((512,),)
 
 
+def test_nor_at_sizes_that_its_branch_would_refuse():
+    text = """g (bool c, float[n, 8] x) => (y) { y = If(c) <
+        then_branch = p () => (l) { l = MatMul(v, x) }, else_branch = q () => (r) { r = MatMul(x, w) }> }"""
+    tasks = tuning.extract_tasks(parse(text, v=normal(4, 16), w=normal(8, 8)))
+    assert [len(task.workload.samples) for task in products(tasks)] == [1, 4]
+
+
 def test_given_inputs_set_the_sizes_and_weights():
     tasks = json.loads(command("tune m.onnx --inputs in.npz --trials 1 --json"))["tasks"]
     found = [(task["weight"], round(task["flop"])) for task in tasks if "contraction" in task["name"]]

@@ -362,7 +362,6 @@ def nearby_inputs(feeds, seed):
     for name, array in feeds.items():
         if array.dtype.kind in "ib" and array.size:
             changed, place = array.copy(), random.integers(array.size)
-            changed.flat[place] = (
-                array.flat[place] + random.choice([-2, -1, 1, 3]) if array.dtype.kind == "i" else not array.flat[place]
-            )
+            old = array.flat[place]
+            changed.flat[place] = not old if array.dtype == bool else old + random.choice([-2, -1, 1, 3])
             yield feeds | {name: changed}

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple, TypeAlias
 
-from burnish.compiler.ir.expr import TRUE, Guard, Load, Lookup
+from burnish.compiler.ir.expr import TRUE, Guard, Load
 from burnish.compiler.ir.graph import ControlRegion, Graph, Stage, enclosing
-from burnish.compiler.ir.index import MAX_EXTENT, NOMINAL_EXTENT, Var, is_late, late_symbols, size_at
-from burnish.compiler.ir.node import contains, find, substitute, walk
+from burnish.compiler.ir.index import MAX_EXTENT, NOMINAL_EXTENT, Ranged, base_symbols, is_late, size_at
+from burnish.compiler.ir.node import find, substitute, walk
 from burnish.compiler.ir.program import Call, Program
 from burnish.measuring.sizes import Sizes, late_sizes
 
@@ -33,19 +33,18 @@ def depends_on_data(graph: Graph) -> bool:
 def estimate_activity(program: Program, sample: Sizes) -> Activity:
     """Estimate a run at one of the `representative_sizes`, in which every branch is taken.
 
-    It is exact unless the model `depends_on_data`. A call is left out if no safe values were found for its late sizes.
+    It is exact unless the model `depends_on_data`. A call is left out if no safe sizes were found for it.
     """
     sizes_within = cache(lambda region: late_sizes(program.graph, region, sample))
     # The regions that choose among the versions of one call have no checks, and must see the same sizes.
     in_graph = {stage.region for stage in program.graph.stages}
-    activity = []
+    counters, activity = program.graph.counters, []  # a counter is taken to be 0
     for call in program.calls:
         sizes = sizes_within(call.region if call.region is None or call.region in in_graph else call.region.parent)
         times = math.prod(_iterations(region, sizes) for region in enclosing(call.region))
-        late = [symbol for symbol in late_symbols(*call.dimensions) if symbol.source is not None]
-        if times and all(symbol in sizes for symbol in late):
+        if times and all(symbol in sizes or symbol in counters for symbol in base_symbols(*call.dimensions)):
             own = kernel_sizes(call, sizes)
-            if not late or all(_stays_in_bounds(stage, own) for stage in call.kernel.stages):
+            if not is_late(*call.dimensions) or all(_stays_in_bounds(stage, own) for stage in call.kernel.stages):
                 activity.append(ActiveCall(call, times, own))
     return activity
 
@@ -66,7 +65,7 @@ def _stays_in_bounds(stage: Stage, sizes: Sizes) -> bool:
     The checks do not say everything about late symbols. A loop's state gets the extent of its first value, for example,
     and the kernel that copies that value relies on it.
     """
-    variables = find(Var, *stage.axes, *stage.parts)
+    variables = find(Ranged, *stage.axes, *stage.parts)  # an index from data may be any that is in its range
     lasts = {var: size_at(var.extent, sizes) - 1 for var in variables}
     if stage.where is not TRUE or any(last < 0 for last in lasts.values()):
         return True
@@ -76,6 +75,5 @@ def _stays_in_bounds(stage: Stage, sizes: Sizes) -> bool:
         for load in nodes
         if isinstance(load, Load)
         for index in load.indices
-        if not contains(Lookup, index)  # the kernel checks such an index itself
         for corner in (dict.fromkeys(lasts, 0), lasts)
     )

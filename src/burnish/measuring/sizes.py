@@ -14,7 +14,7 @@ from burnish.compiler.ir.graph import (
     Graph,
     enclosing,
 )
-from burnish.compiler.ir.index import MAX_EXTENT, Index, LateSymbol, Symbol, base_symbols, late_symbols, size_at
+from burnish.compiler.ir.index import MAX_EXTENT, Index, LateSymbol, Symbol, base_symbols, size_at
 from burnish.compiler.linking.rows import is_early
 
 Sizes: TypeAlias = Mapping[Symbol, int]
@@ -45,15 +45,16 @@ def representative_sizes(graph: Graph) -> list[Sizes]:
 
 
 def late_sizes(graph: Graph, region: ControlRegion | None, sample: Sizes) -> Sizes:
-    """Fit a sample's late symbols to the checks that hold within `region`. Those that cannot be fitted are left out.
+    """Fit a sample's late symbols to the checks that hold within `region`.
 
-    Each region gets values of its own, since the two branches of an If may ask for different ones.
+    The symbols of a check that still fails are left out. Each region gets values of its own, since the two
+    branches of an If may ask for different ones.
     """
     regions = {None, *enclosing(region)}
     sizes, unmet = _fitted(
         graph, lambda check: check.region in regions and not is_early(check), sample, set(graph.late_symbols)
     )
-    unfit = set(late_symbols(*unmet))
+    unfit = set(base_symbols(*unmet)).difference(RUNTIME_VALUES)
     return {symbol: size for symbol, size in sizes.items() if symbol not in unfit}
 
 
