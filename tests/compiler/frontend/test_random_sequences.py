@@ -4,7 +4,8 @@ from itertools import count
 
 import numpy as np
 import pytest
-from models import check, normal, parse
+from guarded import guarded_session, run_with_guarded_ports
+from models import assert_same, check, normal, parse, reference
 
 LISTS = 3
 
@@ -95,4 +96,10 @@ class Program:
 def test_random_programs(seed):
     sizes = [(3, 5), (0, 1), (4, 2), (1, 3)]
     feeds = [{"n": np.array(n, np.int64), "x": normal(m, 2), "row": normal(1, 2, seed=1)} for n, m in sizes]
-    check(Program(seed).model(), *feeds, backends=["c:Loop", "native"] if seed % 4 == 3 else ["native"])
+    model = Program(seed).model()
+    if seed % 4 == 3:
+        check(model, *feeds, backends=["c:Loop", "native"])
+        return
+    session = guarded_session(model)
+    for feed in feeds:
+        assert_same(run_with_guarded_ports(session, feed), reference(model, feed))
