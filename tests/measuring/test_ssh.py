@@ -112,6 +112,18 @@ def test_run_verify_and_bench(sshd):
     assert sshd.relay.connections == 4
 
 
+def test_late_sizes_are_returned_and_observed_there(sshd):
+    text = "g (float[n, 8] x, bool[n] keep) => (y) { kept = Compress<axis=0>(x, keep)  y = MatMul(kept, w) }"
+    model, feeds = parse(text, w=normal(8, 16)), {"x": normal(20, 8), "keep": np.arange(20) % 4 == 0}
+    onnx.save(model, "late.onnx")
+    np.savez("in.npz", **feeds)
+    command("run", "late.onnx", "--inputs", "in.npz", "-o", "out.npz", "--device", sshd.url)
+    assert_same(list(np.load("out.npz").values()), reference(model, feeds))
+    flags = ["--inputs", "in.npz", "--trials", "1", "--db", "t.db", "--json", "--device", sshd.url]
+    tasks = json.loads(command("tune", "late.onnx", *flags).stdout)["tasks"]
+    assert round(tasks[-1]["flop"]) == 2 * 5 * 8 * 16
+
+
 def test_errors_of_a_run_are_those_of_a_local_one(sshd):
     onnx.save(parse("g (int64[n] i) => (y) { y = Gather(w, i) }", w=normal(5)), "gather.onnx")
     for array, kind, message in [
