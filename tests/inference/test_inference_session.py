@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,7 +17,7 @@ from onnx import helper
 import burnish
 from burnish.compiler import pipeline
 from burnish.errors import UnderspecifiedError, UnsuitedShapesError
-from burnish.inference import variants
+from burnish.inference import pool, variants
 
 RESHAPE = "g (float[N, 6] x, int64[2] s) => (float[?, ?] y) { r = Relu(x)\n y = Reshape(r, s) }"
 SUM = "g (float[N, 3, 2] x, int64[1] axes) => (float[] y) { y = ReduceSum(x, axes) }"  # a variant for each axis
@@ -422,8 +423,8 @@ def test_outlives_its_file(tmp_path):
 
 def test_threads_share_compilations(compiled):
     session = open_session(parse(SUM))
-    with ThreadPoolExecutor(6) as pool:
-        list(pool.map(lambda number: check_sum(session, number % 2, seed=number), range(60)))
+    with ThreadPoolExecutor(6) as threads:
+        list(threads.map(lambda number: check_sum(session, number % 2, seed=number), range(60)))
     assert len(compiled) == 2
 
 
@@ -445,6 +446,24 @@ def test_works_in_a_child_forked_while_another_thread_compiles(compiled, monkeyp
             os._exit(1)
     thread.join()
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_runs_overlap_while_cores_are_left(monkeypatch):
+    monkeypatch.setattr(pool, "usable_cores", lambda: 2)
+    endless = """g (bool c) => (int64[] y) {
+        y = Loop("", c) <body = b (int64 t, bool go) => (bool on, int64 u) { on = Identity(go)  u = Identity(t) }> }"""
+    options, stop = burnish.SessionOptions(), burnish.RunOptions()
+    options.intra_op_num_threads = 1
+    session = burnish.InferenceSession(parse(endless).SerializeToString(), options)
+    with ThreadPoolExecutor(2) as threads:
+        first = threads.submit(session.run, None, {"c": np.array(True)}, stop)
+        while session._variants._general._idle:
+            time.sleep(0.001)
+        try:
+            assert threads.submit(session.run, None, {"c": np.array(False)}).result(120)[0].size == 0
+        finally:
+            stop.terminate = True
+    assert isinstance(first.exception(), burnish.RunError)
 
 
 def test_importing_needs_numpy_only():

@@ -46,7 +46,7 @@ def test_options_take_effect(objects, tmp_path):
     onnx.save(onnx.load_from_string(MODEL), path, save_as_external_data=True, location="w", size_threshold=0)
     session = burnish.InferenceSession(path.read_bytes(), options, "CPUExecutionProvider", enable_fallback=0, odd=1)
     assert_same(session.run(None, FEED, objects.RunOptions()), EXPECTED)
-    assert session._variants._general.threads == session.get_session_options().intra_op_num_threads == 3
+    assert session._variants._general.sessions[0].threads == session.get_session_options().intra_op_num_threads == 3
 
 
 @either_makers_objects

@@ -72,7 +72,7 @@ def test_descriptions_stay_as_users_databases_have_them():
 
 def test_a_session_made_while_the_hub_was_broken_is_not_cached(tmp_path, monkeypatch):
     def sources():
-        session = burnish.InferenceSession(dense().SerializeToString())._variants._general
+        session = burnish.InferenceSession(dense().SerializeToString())._variants._general.sessions[0]
         return [kernel.source for kernel in session._handle.library.manifest.kernels]
 
     publish(tmp_path, [choice(dense(), {"contraction.unroll": 2})], [])

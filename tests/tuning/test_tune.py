@@ -73,7 +73,7 @@ def test_compile_and_sessions_follow_what_was_tuned(monkeypatch):
     assert rows_of(compiled) == [("database", 1)] * 2
     assert_same(compiled.session().run(None, FEEDS), reference(MODEL, FEEDS))
     assert {source for source, _ in rows_of(burnish.compile(MODEL, db="NONE"))} == {"default"}
-    session = burnish.InferenceSession("model.onnx")._variants._general
+    session = burnish.InferenceSession("model.onnx")._variants._general.sessions[0]
     assert [kernel.source for kernel in session._handle.library.manifest.kernels] == ["database"] * 2
 
 

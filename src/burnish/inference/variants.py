@@ -30,8 +30,8 @@ from burnish.inference.feeds import (
     free_sizes,
 )
 from burnish.inference.notices import warn
+from burnish.inference.pool import SessionPool
 from burnish.options import Dims, Options
-from burnish.runtime.session import Session
 from burnish.runtime.signature import TensorInfo
 
 MOST_VARIANTS = 32
@@ -68,7 +68,7 @@ class Learnt:
 
 
 class Variants:
-    """The libraries of one model, each with its session. `run` picks one, or compiles another."""
+    """The libraries of one model, each with its sessions. `run` picks one, or compiles another."""
 
     def __init__(self, model: CachedModel, options: Options) -> None:
         self._model: CachedModel | None = model
@@ -76,9 +76,9 @@ class Variants:
         self.inputs = inputs = {each.name: declare_input(each, options.dims) for each in model.summary.inputs}
         self._edited_inputs: dict[Edits, Inputs] = {UNEDITED: inputs}
         self.learnt = Learnt()
-        self._sessions: OrderedDict[Hashable, Session] = OrderedDict()  # least recently used first
+        self._sessions: OrderedDict[Hashable, SessionPool] = OrderedDict()  # least recently used first
         self._warned = False
-        self._general: Session | None = None  # of the library with no specialisation, if that compiles
+        self._general: SessionPool | None = None  # of the library with no specialisation, if that compiles
         self.outputs: list[TensorInfo] | None = None  # of the general library
         required = [name for name, declared in inputs.items() if not declared.optional]
         try:
@@ -88,7 +88,7 @@ class Variants:
             spec = Specialisation(frozenset(error.inputs)) if error.inputs else Specialisation(fixed=FixedSizes.ONES)
             self.learnt.by_edits[UNEDITED] = spec
         else:
-            self._general, self.outputs = compiled.session(), compiled.outputs
+            self._general, self.outputs = SessionPool(compiled), compiled.outputs
             if all(map(_takes_one_shape, inputs.values())):
                 self._model = None  # No run can need a variant, so free the ONNX model and its weights.
 
@@ -172,7 +172,7 @@ class Variants:
             return replace(spec, fixed=FixedSizes.LISTS)
         return None if spec.fixed is FixedSizes.SHAPES else replace(spec, fixed=FixedSizes.SHAPES)
 
-    def _session(self, arrays: Arrays, edits: Edits, spec: Specialisation) -> Session:
+    def _session(self, arrays: Arrays, edits: Edits, spec: Specialisation) -> SessionPool:
         """Find or compile the variant that has these arrays' values and sizes built in, as far as `spec` says."""
         if self._general and spec == Specialisation() and edits == UNEDITED:
             return self._general
@@ -197,7 +197,7 @@ class Variants:
                 options = self._options_for(others, inputs)
                 constants = {name: array.copy() for name, array in values.items()}
                 options = replace(options, dims={**options.dims, **dims}, shapes=shapes, values=constants)
-                session = self._sessions[key] = self._model.compile(options, edits).session()
+                session = self._sessions[key] = SessionPool(self._model.compile(options, edits))
                 self._evict()
             return session
 
