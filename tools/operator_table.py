@@ -2,23 +2,19 @@
 
 import textwrap
 from pathlib import Path
+from typing import NoReturn
 
 from onnx import defs
 
 from burnish.compiler.frontend.functions import has_body
 from burnish.compiler.frontend.ops import OPERATORS
+from burnish.compiler.frontend.ops.table import NONSTANDARD, Definition
 from burnish.compiler.frontend.schema import OLDEST_OPSET
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"
 MARKER = "<!-- Written by tools/operator_table.py from here on. -->"
 
 REASONS = {
-    "The output's shape depends on the input's contents": "Compress Loop NonMaxSuppression NonZero Unique",
-    "The result is random": "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
-    "It works on sequences or optional values": (
-        "ConcatFromSequence Optional SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert "
-        "SequenceLength SequenceMap SplitToSequence"
-    ),
     "It works on strings or encoded images": "ImageDecoder RegexFullMatch StringConcat StringNormalizer StringSplit",
 }
 
@@ -26,6 +22,11 @@ REASONS = {
 def _table(heading: str, rows: dict[str, list[str]]) -> str:
     lines = [f"| {label} | {', '.join(names)} |" for label, names in rows.items()]
     return "\n".join([f"| {heading} | Operators |", "|---|---|", *lines])
+
+
+def _only_refuses(definition: Definition) -> bool:
+    """Some operators are registered only so that their refusal can say what to do instead."""
+    return definition.__annotations__.get("return") is NoReturn
 
 
 def tables() -> str:
@@ -42,8 +43,13 @@ def tables() -> str:
         else:
             refused.setdefault(reasons.get(name, "It has no definition yet"), []).append(name)
     foreign: dict[str, list[str]] = {}
-    for domain, _, name in sorted(name.rpartition(".") for name in OPERATORS if "." in name):
+    defined = (name for name, definition in OPERATORS.items() if "." in name and not _only_refuses(definition))
+    for domain, _, name in sorted(name.rpartition(".") for name in defined):
         foreign.setdefault(f"`{domain}`", []).append(name)
+    foreign["None: onnxruntime runs these in the standard domain"] = [
+        f"{name} (up to opset {entry.last_opset})" if entry.last_opset else name
+        for name, entry in sorted(NONSTANDARD.items())
+    ]
     supported = len(schemas) - sum(map(len, refused.values()))
     sections = [
         f"Of the {len(schemas)} operators in opsets {OLDEST_OPSET} to {defs.onnx_opset_version()}, "
