@@ -68,6 +68,16 @@ def test_convolution_and_pooling():
     check(parse(text, w=normal(16, 3, 2, 2)), {"x": normal(1, 3, 21, 17)}, 1, 2, 2)
 
 
+@pytest.mark.parametrize("pad", [0, 1])
+def test_a_window_that_slides_across_two_axes_of_the_stage_before(pad):
+    """The height is split in two, as upsampling does, and a tile of the inner part would lack the rows around it."""
+    text = f"""g (float[6, 4, 40] x, float[6, 1, 40] z) => (y) <int64[4] image = {{1, 1, 24, 40}}> {{
+        a = Add(x, z)  t = Tanh(a)  r = Reshape(t, image)
+        y = AveragePool<kernel_shape=[3, 3], pads=[{pad}, {pad}, {pad}, {pad}], count_include_pad=1>(r) }}"""
+    model, feeds = parse(text), {"x": normal(6, 4, 40), "z": normal(6, 1, 40)}
+    assert_same(run_guarded(model, feeds, scheduled_as({"tile_axes": 2}, [])), reference(model, feeds))
+
+
 @pytest.mark.parametrize("axes", [1, 2])
 def test_winograd(axes):
     model = parse("g (float[1, 64, 18, 15] x) => (y) { y = Conv(x, w) }", w=normal(64, 64, 3, 3) / 24)

@@ -24,6 +24,7 @@ from burnish.compiler.ir.index import (
     product,
     stride,
     unflatten,
+    within,
 )
 from burnish.compiler.ir.node import find, free_in, substitute
 
@@ -127,7 +128,8 @@ def _links(reader: Stage, tensor: Tensor, outer: tuple[Var, ...]) -> Iterator[tu
     Each comes with the number of rows.
     """
     row = reader.axes[len(outer)]
-    offsets = [_guarded_offset(reader, load, row) for load in reader.loads if load.tensor is tensor]
+    loads = [load for load in reader.loads if load.tensor is tensor]
+    offsets = [_guarded_offset(reader, load, row) for load in loads]
     sizes = (stride(offsets[0], axis) for axis in (row, *reader.inner_axes))
     for size in dict.fromkeys(size for size in sizes if size and nominal(size) > 0):
         rows, misfit = long_division(tensor.size, product(extents(outer)) * size)
@@ -136,17 +138,25 @@ def _links(reader: Stage, tensor: Tensor, outer: tuple[Var, ...]) -> Iterator[tu
         if misfit != 0 or not isinstance(step, int) or step <= 0:
             continue
         halos = [_ends(place - step * row, outer) for place in places]
-        if all(halos):
+        if all(halos) and all(_keeps_to_own_rows(reader, load, outer, rows * size) for load in loads):
             ends = [end for halo in halos for end in halo]
             yield ChainLink(step, min(ends), max(ends) - min(ends) + 1, size), rows
 
 
-def _guarded_offset(stage: Stage, load: Load, row: Var) -> Index:
+def _keeps_to_own_rows(reader: Stage, load: Load, outer: tuple[Var, ...], size: Index) -> bool:
+    """Whether the load stays among the `size` elements that belong to the reader's place on the outer axes.
+
+    A tile holds no others. So a window that slides along an outer axis as well as along the row rules the tiling out.
+    """
+    return not outer or within(_guarded_offset(reader, load) - flatten(outer, extents(outer)) * size, size)
+
+
+def _guarded_offset(stage: Stage, load: Load, row: Var | None = None) -> Index:
     """Return the load's offset, with each index that a guard bounds replaced by a variable of that range.
 
         x[w*row + j - 1] if 0 <= j - 1 < w    becomes    x[w*row + g] for g < w
 
-    Otherwise the padding at the ends of a row would seem to read the neighbouring rows.
+    Otherwise the padding at the ends of a row would seem to read the neighbouring rows. A guard on `row` is left alone.
     """
     (offset,) = load.indices
     for number, guard in enumerate(find(Guard, stage.body)):
