@@ -9,6 +9,7 @@ from burnish.model import CompiledModel
 from burnish.options import Location, Options
 
 if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
     from onnx import ModelProto
 
     from burnish.backends.registry import BackendsLike
@@ -70,6 +71,7 @@ def tune(
     *,
     time_limit: float | None = None,
     trials: int | None = None,
+    inputs: "Mapping[str, ArrayLike] | None" = None,
     scheduler: "TaskScheduler | str" = "gradient",
     choose_backends: bool = False,
     build_func: "BuildFunctionLike" = "default",
@@ -87,6 +89,7 @@ def tune(
     Args:
         time_limit: Seconds for the whole call. Default: 300, unless `trials` is given.
         trials: The most candidates to measure.
+        inputs: A feed, as for a run. Kernels are then timed at its sizes, and not at several typical ones.
         scheduler: "gradient", "round-robin" or a `burnish.tuning.TaskScheduler`.
         choose_backends: Measures each region of the `backends` against native code, and keeps the faster.
         build_func: What the default builder links candidates with.
@@ -101,5 +104,6 @@ def tune(
     from burnish.tuning.tuning_setup import SetupOptions
 
     setup = SetupOptions(build_func, builder, runner, device, cluster)
-    tuner = TunerOptions(time_limit, trials, scheduler, setup, search, cost_model, callbacks, choose_backends)
+    reader = None if inputs is None else lambda _: inputs
+    tuner = TunerOptions(time_limit, trials, scheduler, setup, search, cost_model, callbacks, choose_backends, reader)
     return tune_model(model, Options.of(**options), tuner, start)

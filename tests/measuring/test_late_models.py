@@ -136,6 +136,14 @@ def test_given_inputs_set_the_sizes_and_weights():
     assert not any(task["run_errors"] for task in tasks)
 
 
+def test_python_takes_inputs_as_a_run_does():
+    given = feeds() | {"x": feeds()["x"].tolist(), "n": 3, "wide": True}
+    tasks = products(burnish.tune(MODEL, inputs=given, trials=1, **Fake(short_tiles).parts).tasks)
+    assert [(task.weight, round(task.flop)) for task in tasks] == [(3, 2 * 30 * 24 * 24), (1, 2 * 30 * 24 * 64)]
+    with pytest.raises(burnish.InputError, match="input 'wide' is missing"):
+        burnish.tune(MODEL, inputs={"x": given["x"], "n": 3}, trials=1)
+
+
 def test_the_tuner_gives_up_on_a_run_that_never_ends(monkeypatch):
     monkeypatch.setattr(benchmark, "PATIENCE_S", 0.1)
     with pytest.warns(UserWarning, match="only the kernels are checked.* had not ended after 0.1 s on made-up inputs"):

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from burnish.compiler.frontend.reader import ModelSource
 from burnish.compiler.ir.program import Kernel, Program
-from burnish.compiler.ir.scalars import Array
 from burnish.compiler.pipeline import imported, plan
 from burnish.compiler.schedule.plans import Plan, default_plan
 from burnish.errors import BuildError, DeviceError, OptionError
@@ -53,8 +54,8 @@ class TunerOptions:
     cost_model: CostModel | None = None
     callbacks: Sequence[Callback] = ()
     choose_backends: bool = False
-    # Only the command has this: it reads real inputs, given the names of the model's.
-    read_inputs: Callable[[Sequence[str]], Mapping[str, Array]] | None = None
+    # Gives real inputs. It gets the names of the model's, since the command's files need not name their arrays.
+    read_inputs: Callable[[Sequence[str]], Mapping[str, ArrayLike]] | None = None
 
 
 @dataclass(slots=True)
@@ -169,7 +170,7 @@ def _benchmark_and_tasks(
         raise OptionError("the whole model cannot run on this machine, so inputs are of no use", fix="leave them out")
     feeds = tuner.read_inputs([port.name for port in program.graph.inputs])
     benchmark = ModelBenchmark(program, target, make_timed_model, feeds)
-    return benchmark, tasks_of(program, target, benchmark.observe(feeds))
+    return benchmark, tasks_of(program, target, benchmark.observe())
 
 
 def _search(
@@ -239,7 +240,7 @@ def _validate(
         return
     if not (benchmark and benchmark.has_inputs):
         cause = f"a trial run failed ({benchmark.failure})" if benchmark else "it cannot be timed on this machine"
-        fix = "; `burnish tune --inputs` takes real inputs" if benchmark else ""
+        fix = "; give real inputs with --inputs, or inputs= in Python" if benchmark else ""
         warnings.warn(f"only the kernels are checked, not the whole model: {cause}{fix}", stacklevel=4)
         return
     new = {task.work.text for task in report.tasks if any(each.gain for each in task.rounds)}

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
+from numpy.typing import ArrayLike
+
 from burnish.compiler.assemble.steps import Scheduler
 from burnish.compiler.ir.program import Kernel, Program
 from burnish.compiler.ir.scalars import HALVES, Array
@@ -20,6 +22,7 @@ from burnish.measuring.sizes import representative_sizes
 from burnish.measuring.time_limit import TimeLimit
 from burnish.measuring.timed_model import TimedModel
 from burnish.measuring.workload import call_costs
+from burnish.runtime.session import input_arrays
 from burnish.target import Target
 
 TOLERANCE = 1e-4
@@ -47,7 +50,7 @@ class ModelBenchmark:
         program: Program,
         target: Target,
         make_timed_model: Callable[[Bundle, int], TimedModel] = TimedModel,
-        given: Mapping[str, Array] | None = None,
+        given: Mapping[str, ArrayLike] | None = None,
     ) -> None:
         """`make_timed_model` wraps each build, and so decides whether it runs here or on a device.
 
@@ -64,7 +67,8 @@ class ModelBenchmark:
         if given is None:
             self._add_random_cases()
         else:
-            self._add_case(given, None)
+            inputs = {info.name: info for info in self.untuned.model.inputs}
+            self._add_case(dict(zip(inputs, input_arrays(given, inputs), strict=True)), None)
 
     def _add_random_cases(self) -> None:
         for feeds in self._random_feeds():
@@ -107,8 +111,9 @@ class ModelBenchmark:
         bundle = build_library(with_fixed_noise(program), self.target, scheduler, "model", None)
         return self._make_timed_model(bundle, self.target.threads)
 
-    def observe(self, feeds: Mapping[str, Array]) -> Activity:
-        """Find how often each kernel runs on these inputs, and at which sizes."""
+    def observe(self) -> Activity:
+        """Find how often each kernel runs on the given inputs, and at which sizes."""
+        ((feeds, _),) = self._cases
 
         def run(program: Program) -> list[Array]:
             with self.build(program, default_plan).session as session:
