@@ -28,8 +28,7 @@ from burnish.measuring.harness import Buffer, Harness, LoadedKernel
 from burnish.measuring.kernel_fixture import KernelFixture
 from burnish.model import CompiledModel
 from burnish.options import Options
-from burnish.runtime.session import _tensors
-from burnish.runtime.signature import DTYPE_CODES
+from burnish.runtime.calls import describe_arrays
 from burnish.target import find_target
 
 CANARY = 0xFF  # as a float, NaN: reading what was never written shows too
@@ -156,7 +155,7 @@ def run_with_guarded_ports(session, feeds):
     results = session.run(None, feeds)
 
     def described(arrays):
-        return _tensors(arrays, [DTYPE_CODES[array.dtype.name] for array in arrays]), len(arrays)
+        return describe_arrays(arrays), len(arrays)
 
     for at_end in (False, True):
         given = [feeds[name] for name in session._inputs]

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from burnish.errors import InputError, OptionError, RunError, suggest
 from burnish.runtime.abi import NativeLibrary
-from burnish.runtime.calls import PreparedCall, describe_arrays
+from burnish.runtime.calls import PreparedCall
 from burnish.runtime.cancelling import run_cancellably, stop_if_asked
 from burnish.runtime.signature import TensorInfo, describe
 
@@ -179,7 +179,3 @@ def as_input(value: ArrayLike, info: TensorInfo) -> NDArray[Any]:
         return np.array(array, info.dtype, order="C")
     except (MemoryError, ValueError) as error:
         raise RunError(f"cannot allocate memory for a contiguous copy ({error})", where=where) from error
-
-
-def _tensors(arrays: Sequence[NDArray[Any]], _: object) -> object:
-    return describe_arrays(arrays)

@@ -1,32 +1,22 @@
 /* Runs a source bundle on the inputs in a file, and prints its outputs' bytes. Every buffer is exactly as large as it
- * must be, for AddressSanitizer. For each input, the file has its dimensions and its size as int64, then its data. */
+ * must be, for AddressSanitizer. */
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "model.h"
 
-static void *read_from(FILE *file, int64_t bytes) {
-    void *data = malloc((size_t)bytes);
-    if (bytes && fread(data, (size_t)bytes, 1, file) != 1) exit(2);
-    return data;
-}
-
-static int failed(const burnish_error *error) { return fprintf(stderr, "%s\n", error->message) > 0; }
+#include "bundle_inputs.c"
 
 int main(void) {
     static const int item_bytes[] = {0, 4, 1, 1, 2, 2, 4, 8, 0, 1, 2, 8, 4, 8, 0, 0, 2};
     static burnish_tensor inputs[64], outputs[64];
     static int64_t dimensions[1024], sizes[64];
-    FILE *given = fopen("inputs.bin", "rb"), *stored = fopen("model.weights", "rb");
-    if (!given || !stored) return 2;
+    FILE *stored = fopen("model.weights", "rb");
+    if (!stored) return 2;
     static void *weights, *memory;
     weights = read_from(stored, model_WEIGHT_BYTES);
     if (fgetc(stored) != EOF) return 2;
-    for (int32_t i = 0; i < model_input_count(); i++) {
-        const burnish_tensor_info *info = model_input_info(i);
-        const int64_t *shape = read_from(given, 8 * (info->rank + 1));
-        inputs[i] = (burnish_tensor){read_from(given, shape[info->rank]), info->dtype, info->rank, shape};
-    }
+    read_inputs(inputs);
     burnish_error error;
     int64_t bytes, *next = dimensions;
     if (model_output_shapes(inputs, model_input_count(), dimensions, &error)) return failed(&error);

@@ -5,24 +5,12 @@
 
 #include "guarded_room.c"
 
-static void *read_from(FILE *file, int64_t bytes) {
-    void *data = malloc((size_t)bytes);
-    if (bytes && fread(data, (size_t)bytes, 1, file) != 1) exit(2);
-    return data;
-}
-
-static int failed(const burnish_error *error) { return fprintf(stderr, "%s\n", error->message) > 0; }
+#include "bundle_inputs.c"
 
 int main(void) {
     static burnish_tensor inputs[64], outputs[64];
     static burnish_session *session;
-    FILE *given = fopen("inputs.bin", "rb");
-    if (!given) return 2;
-    for (int32_t i = 0; i < model_input_count(); i++) {
-        const burnish_tensor_info *info = model_input_info(i);
-        const int64_t *shape = read_from(given, 8 * (info->rank + 1));
-        inputs[i] = (burnish_tensor){read_from(given, shape[info->rank]), info->dtype, info->rank, shape};
-    }
+    read_inputs(inputs);
     burnish_error error;
     if (model_session_create(2, &session, &error)) return failed(&error);
     session->run.hooks.make_room = guarded_room;

@@ -5,17 +5,16 @@ tensor that depends only on free dimensions, such as the output of Shape, is eva
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from itertools import count, product
-from typing import Any
 
 import numpy as np
 
 from burnish.compiler.frontend.constants import Constants
 from burnish.compiler.ir.expr import Const, Expr, Load, Reduce, Tensor, combined, const
-from burnish.compiler.ir.graph import Carry, ControlRegion, DimensionCheck, Port, Stage
+from burnish.compiler.ir.graph import Carry, ControlRegion, DimensionCheck, Port, Stage, enclosing
 from burnish.compiler.ir.index import MAX_EXTENT, Index, LateSymbol, Shape, Symbol, Var, extents, nominal, nonnegative
 from burnish.compiler.ir.index import product as size_of
 from burnish.compiler.ir.node import Node, find, rewrite, substitute
@@ -95,9 +94,13 @@ class GraphBuilder:
         finally:
             self.region = region.parent
 
-    def in_region(self, count: Index, counter: Any) -> AbstractContextManager[None]:
-        """Put the stages that are added meanwhile into a new loop of `count` iterations."""
-        return self.within(ControlRegion(self.region, count, counter))
+    @contextmanager
+    def in_region(self, count: Index) -> Iterator[LateSymbol]:
+        """Put the stages that are added meanwhile into a new loop of `count` iterations, and yield its counter."""
+        # No dimension has this upper bound, so the counter is distinct even from a dimension of the same name.
+        counter = LateSymbol(f"step{len(enclosing(self.region))}", 0, MAX_EXTENT + 1, None, "")
+        with self.within(ControlRegion(self.region, count, counter)):
+            yield counter
 
     @contextmanager
     def set_aside(self) -> Iterator[list[Stage]]:

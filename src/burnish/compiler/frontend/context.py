@@ -10,8 +10,8 @@ from burnish.compiler.frontend.dimensions import as_index
 from burnish.compiler.frontend.late import late_index, late_size, traced_elements
 from burnish.compiler.ir import expr
 from burnish.compiler.ir.expr import Const, Expr, Fault, Load, Tensor
-from burnish.compiler.ir.graph import DimensionCheck, Origin, Stage, axes_for, enclosing
-from burnish.compiler.ir.index import MAX_EXTENT, Index, LateSymbol, Shape, is_late, minimum, nonnegative
+from burnish.compiler.ir.graph import DimensionCheck, Origin, Stage, axes_for
+from burnish.compiler.ir.index import MAX_EXTENT, Index, Shape, is_late, minimum, nonnegative
 from burnish.compiler.ir.node import contains
 from burnish.compiler.ir.scalars import DType
 from burnish.errors import ModelError, UnderspecifiedError
@@ -120,13 +120,11 @@ class Context:
         histories = [self.new_tensor((count + 1, *state.shape), state.dtype) for state in initial]
         for history, state in zip(histories, initial, strict=True):
             self.write(history, state, 0)
-        # No dimension has this upper bound, so the counter is distinct even from a dimension of the same name.
-        t = LateSymbol(f"step{len(enclosing(self.builder.region))}", 0, MAX_EXTENT + 1, None, "")
+        with self.builder.in_region(count) as t:
 
-        def current(history: Tensor) -> Tensor:
-            return self.compute(history.shape[1:], lambda i: history[(t, *i)])
+            def current(history: Tensor) -> Tensor:
+                return self.compute(history.shape[1:], lambda i: history[(t, *i)])
 
-        with self.builder.in_region(count, t):
             results = step(t, list(map(current, histories)))
             for history, state, result in zip(histories, initial, results, strict=False):
                 cause = f"a state changes from {state.dtype}{list(state.shape)} to {result.dtype}{list(result.shape)}"

@@ -27,8 +27,8 @@ from burnish.compiler.frontend.ops.ml.search import first_not_below, sort_key
 from burnish.compiler.frontend.ops.ml.splits import LOWEST, Columns, Splits, make_splits
 from burnish.compiler.frontend.ops.ml.tree_tables import TreeTables, make_tables
 from burnish.compiler.ir.expr import Expr, Tensor, cast, const, guard, op, reduce, select, value_of
-from burnish.compiler.ir.graph import Stage, axes_for, enclosing
-from burnish.compiler.ir.index import MAX_EXTENT, Index, LateSymbol, Shape, ceil_div, maximum, minimum
+from burnish.compiler.ir.graph import Stage, axes_for
+from burnish.compiler.ir.index import Index, Shape, ceil_div, maximum, minimum
 from burnish.compiler.ir.scalars import FLOAT32, INT32, Array
 
 UINT32, UINT64 = np.dtype(np.uint32), np.dtype(np.uint64)
@@ -91,9 +91,6 @@ class _ForestWriter:
             self._constants[id(array)] = self.node.builder.constant(array)
         return self._constants[id(array)]
 
-    def counter(self) -> LateSymbol:
-        return LateSymbol(f"step{len(enclosing(self.node.builder.region))}", 0, MAX_EXTENT + 1, None, "")
-
     def write(self, output: Tensor, shape: Sequence[Index], element: Callable[..., tuple[Shape, Expr]]) -> None:
         """Add a stage. For each index within `shape`, `element(*index)` gives a place in `output` and its value."""
         axes, index = axes_for(shape)
@@ -103,20 +100,19 @@ class _ForestWriter:
         """Take the first `blocks` blocks in chunks of equal size. The last is shifted inwards to fit."""
         block_bytes = BLOCK * (4 * self.splits.column_count + 8 * self.trees)
         room = min(max(CHUNK_BYTES // block_bytes, 1), MOST_CHUNK_BLOCKS)
-        chunks, chunk = ceil_div(blocks, room), self.counter()
+        chunks = ceil_div(blocks, room)
         count = minimum(ceil_div(blocks, maximum(chunks, 1)), room)
-        start = minimum(chunk * count, blocks - count) * BLOCK
-        batch = _Batch(start, count, room, BLOCK, by_tree=self.tables.tops.depth_left > 0)
-        with self.node.builder.in_region(chunks, chunk):
+        with self.node.builder.in_region(chunks) as chunk:
+            start = minimum(chunk * count, blocks - count) * BLOCK
+            batch = _Batch(start, count, room, BLOCK, by_tree=self.tables.tops.depth_left > 0)
             columns = self.columns(batch)
             records = self.records(batch, partial(self.leave_top, columns))
             self.add_up(batch, self.walk(batch, columns, records, self.tables.tops.depth_left))
 
     def singly(self, start: Index, count: Index) -> None:
-        sample = self.counter()
-        batch = _Batch(start + sample, 1, 1, 1, by_tree=False)
         roots = self.node.builder.constant(self.tables.records[self.tables.roots])
-        with self.node.builder.in_region(count, sample):
+        with self.node.builder.in_region(count) as sample:
+            batch = _Batch(start + sample, 1, 1, 1, by_tree=False)
             columns = self.columns(batch)
             records = self.records(batch, lambda block, tree, lane: roots[tree])
             self.add_up(batch, self.walk(batch, columns, records, self.tables.depth))
