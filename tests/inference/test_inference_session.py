@@ -466,6 +466,24 @@ def test_runs_overlap_while_cores_are_left(monkeypatch):
     assert isinstance(first.exception(), burnish.RunError)
 
 
+def test_seeded_random_numbers_do_not_repeat_among_overlapping_runs_or_variants(monkeypatch):
+    monkeypatch.setattr(pool, "usable_cores", lambda: 2)
+    model = parse("g (float[] x) => (float[] y) { y = RandomUniformLike<seed = 1.0>(x) }")
+    model.graph.input[0].type.tensor_type.ClearField("shape")  # Each rank needs a variant.
+    options = burnish.SessionOptions()
+    options.intra_op_num_threads = 1
+
+    def draw():
+        session = burnish.InferenceSession(model, options)
+        runs = [session.run(None, {"x": normal(*shape)}) for shape in ([4], [2, 2])]
+        for variant in session._variants._sessions.values():
+            variant._idle.clear()  # as if a run were in progress
+        runs.append(session.run(None, {"x": normal(4)}))
+        return [number for (y,) in runs for number in y.flat]
+
+    assert len(set(numbers := draw())) == 12 and draw() == numbers
+
+
 def test_importing_needs_numpy_only():
     program = "import sys, burnish; burnish.SessionOptions(); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout

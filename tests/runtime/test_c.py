@@ -44,7 +44,10 @@ def test_a_library_needs_only_libc_and_exports_only_its_prefix(folder):
     assert {"c"} <= set(needed) <= {"c", "m", "pthread"}
     exported = output_of("nm", "-D", "--defined-only", "--format=just-symbols", "pick.so", folder=folder).split()
     declared = re.findall(r"\b(pick_\w+)\(", (folder / "pick.h").read_text())
-    assert set(exported) == {*declared, "pick_private_profile", "pick_private_init", "pick_private_inputs_fit"}
+    assert set(exported) == {
+        *declared,
+        *(f"pick_private_{name}" for name in ("profile", "init", "inputs_fit", "number_runs")),
+    }
 
 
 def test_the_abi_reports_every_misuse(folder):

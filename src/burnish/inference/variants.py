@@ -30,7 +30,7 @@ from burnish.inference.feeds import (
     free_sizes,
 )
 from burnish.inference.notices import warn
-from burnish.inference.pool import SessionPool
+from burnish.inference.pool import SessionPool, first_run_numbers
 from burnish.options import Dims, Options
 from burnish.runtime.signature import TensorInfo
 
@@ -78,6 +78,7 @@ class Variants:
         self.learnt = Learnt()
         self._sessions: OrderedDict[Hashable, SessionPool] = OrderedDict()  # least recently used first
         self._warned = False
+        self._first_runs = first_run_numbers()
         self._general: SessionPool | None = None  # of the library with no specialisation, if that compiles
         self.outputs: list[TensorInfo] | None = None  # of the general library
         required = [name for name, declared in inputs.items() if not declared.optional]
@@ -88,7 +89,7 @@ class Variants:
             spec = Specialisation(frozenset(error.inputs)) if error.inputs else Specialisation(fixed=FixedSizes.ONES)
             self.learnt.by_edits[UNEDITED] = spec
         else:
-            self._general, self.outputs = SessionPool(compiled), compiled.outputs
+            self._general, self.outputs = SessionPool(compiled, self._first_runs), compiled.outputs
             if all(map(_takes_one_shape, inputs.values())):
                 self._model = None  # No run can need a variant, so free the ONNX model and its weights.
 
@@ -197,7 +198,7 @@ class Variants:
                 options = self._options_for(others, inputs)
                 constants = {name: array.copy() for name, array in values.items()}
                 options = replace(options, dims={**options.dims, **dims}, shapes=shapes, values=constants)
-                session = self._sessions[key] = SessionPool(self._model.compile(options, edits))
+                session = self._sessions[key] = SessionPool(self._model.compile(options, edits), self._first_runs)
                 self._evict()
             return session
 

@@ -71,8 +71,11 @@ class NativeLibrary:
         unload_with(self, library)
         for name, function in self.functions.items():
             function.argtypes = _SIGNATURES[name]
-        # Release 0.1.0 lacks these two.
+        # Release 0.1.0 lacks these three.
         self._inputs_fit = getattr(library, f"{manifest.name}_private_inputs_fit", None)
+        if number_runs := getattr(library, f"{manifest.name}_private_number_runs", None):
+            number_runs.argtypes = (c_void_p, c_int64)
+            self.functions["private_number_runs"] = number_runs
         if run_until := getattr(library, f"{manifest.name}_session_run_until", None):
             run_until.argtypes = (*_SIGNATURES["session_run"][:-1], ShouldStop, ctypes.py_object, POINTER(CError))
             self.functions["session_run_until"] = run_until

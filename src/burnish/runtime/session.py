@@ -123,6 +123,12 @@ def profile_steps(session: Session, feed: Mapping[str, ArrayLike], step_count: i
     return step_ns
 
 
+def number_runs(session: Session, first: int) -> None:
+    """Give the session's next run this number in place of 0. A run's random numbers depend on it."""
+    assert session._handle
+    session._handle.library.functions["private_number_runs"](session._handle.pointer, first)
+
+
 def output_positions(names: Sequence[str] | None, positions: Mapping[str, int]) -> Sequence[int]:
     """Check the output names given to a run, and return their positions. No names means all outputs."""
     if isinstance(names, str | Mapping) or not (names is None or isinstance(names, Iterable)):
@@ -166,7 +172,7 @@ def as_input(value: ArrayLike, info: TensorInfo) -> NDArray[Any]:
             convertible_kinds = {"i": "iub", "u": "iub", "b": "b"}.get(info.dtype.kind, "fiub")
             if array.dtype.kind in convertible_kinds or array.size == 0:
                 array = np.asarray(value, info.dtype)
-    except (ValueError, TypeError, OverflowError) as error:
+    except (ValueError, TypeError, OverflowError, RuntimeError) as error:  # The last is from an `__array__` method.
         raise InputError(
             f"expected {info.describe()}, got a {type(value).__name__} that is none ({error})", where=where
         ) from error

@@ -143,6 +143,8 @@ BRT_API int32_t brt_run(burnish_session *session, const burnish_tensor *inputs, 
                         burnish_error *error);
 /* Makes later runs add each step's time to `step_ns`. NULL stops that. */
 BRT_API void brt_profile(burnish_session *session, int64_t *step_ns);
+/* Sets the number of the next run, on which its random numbers depend. */
+BRT_API void brt_number_runs(burnish_session *session, int64_t first);
 BRT_API void brt_close(burnish_session *session);
 #endif
 

@@ -283,6 +283,8 @@ int32_t brt_threads(const burnish_session *session) { return session ? session->
 
 void brt_profile(burnish_session *session, int64_t *step_ns) { session->step_ns = step_ns; }
 
+void brt_number_runs(burnish_session *session, int64_t first) { session->runs = first; }
+
 void brt_close(burnish_session *session) {
     if (!session) return;
     adopt(session);
