@@ -94,7 +94,11 @@ def test_bindings_and_values_are_of_onnxruntimes_classes():
             assert isinstance(binding, onnxruntime.IOBinding)
             assert isinstance(binding.get_outputs()[0], onnxruntime.OrtValue)
             assert_same(binding.copy_outputs_to_cpu(), WANT)
+            assert_same([value.numpy() for value in binding.get_outputs_as_ortvaluevector()], WANT)
         assert binding.count == 3
+        session.set_ep_dynamic_options({"ep.dynamic.workload_type": "Efficient"})
+        value = session.create_ortvalue_from_shape_and_type([2, 3], np.int64, "cpu")
+        assert (type(value), value.shape(), value.data_type()) == (onnxruntime.OrtValue, [2, 3], "tensor(int64)")
 
 
 def test_an_output_value_may_be_freed_before_its_array():
@@ -271,6 +275,7 @@ def test_burnish_supplies_the_module_where_onnxruntime_is_not_installed(tmp_path
         print(importlib.util.find_spec("onnxruntime").origin, importlib.metadata.version("onnxruntime"))
         from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
         import onnxruntime as ort
+        ort.set_seed(0)
         options = ort.SessionOptions()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
         session = ort.InferenceSession("model.onnx", options, ort.get_available_providers())

@@ -1,5 +1,6 @@
 """`install` with fallback on: which engine serves, and when. Here jobs run in this process, once a test lets them."""
 
+import ctypes
 import os
 import shutil
 import threading
@@ -11,7 +12,7 @@ import onnx
 import onnxruntime
 import pytest
 from dropin import ORIGINAL, finish_compiling, refused_model, status
-from models import assert_same, dense, normal
+from models import assert_same, dense, normal, parse
 
 import burnish
 from burnish.inference.deferred import DeferredSession
@@ -73,7 +74,7 @@ def served(monkeypatch):
 def test_onnxruntime_serves_until_the_compilation_is_done_and_is_then_freed(compiler, served):
     session = onnxruntime.InferenceSession(MODEL)
     described = session.get_inputs(), session.get_outputs(), session.get_modelmeta()
-    native = weakref.ref(session._sess.onnxruntime()._sess)
+    native = weakref.ref(session._sess.onnxruntime().session._sess)
     binding = onnxruntime.IOBinding(session)
     binding.bind_ortvalue_input("x", burnish.OrtValue.ortvalue_from_numpy(FEED["x"]))
     binding.bind_output("y")
@@ -97,6 +98,64 @@ def test_onnxruntime_serves_until_the_compilation_is_done_and_is_then_freed(comp
     assert warm.engine == "burnish" and warm._sess._onnxruntime is None and len(compiler.jobs) == 1
     assert (warm.get_inputs(), warm.get_outputs(), warm.get_modelmeta()) == described
     assert len(warm.get_input_memory_infos()) == 1  # Only onnxruntime has this.
+
+
+def test_bfloat16_passes_through_values_and_bindings_on_both_engines(compiler):
+    body = "f = Cast<to=1>(x)  z = Mul(f, s)  y = Cast<to=16>(z)"
+    model = parse(f"g (bfloat16[n] x, float[1] s) => (bfloat16[n] y, float[n] z) {{ {body} }}").SerializeToString()
+    bits, scale, bfloat16 = np.uint16([0x3F80, 0xC040]), np.float32([2]), onnx.TensorProto.BFLOAT16
+
+    def outcomes(session):
+        values = onnxruntime.OrtValue
+        feed = {"x": values.ortvalue_from_numpy_with_onnx_type(bits, bfloat16), "s": values.ortvalue_from_numpy(scale)}
+        results = session.run_with_ort_values(None, feed)
+        binding, memory = session.io_binding(), np.zeros_like(bits)
+        binding.bind_ortvalue_input("x", feed["x"])
+        binding.bind_cpu_input("s", scale)
+        binding.bind_output("y")
+        for _ in range(2):  # The second run fills the value that the first has made.
+            session.run_with_iobinding(binding)
+        results += binding.get_outputs()
+        binding.bind_input("x", "cpu", 0, bfloat16, [2], bits.ctypes.data)
+        binding.bind_output("y", "cpu", 0, bfloat16, [2], memory.ctypes.data)
+        session.run_with_iobinding(binding)
+        seen = [(type(y), y.data_type(), ctypes.string_at(y.data_ptr(), y.tensor_size_in_bytes())) for y in results]
+        return seen, memory.tolist()
+
+    session, want = onnxruntime.InferenceSession(model), outcomes(ORIGINAL(model))
+    for engine in ("onnxruntime", "burnish"):
+        assert outcomes(session) == want and session.engine == engine
+        compiler.finish()
+
+
+def test_a_sequence_can_be_bound_to_a_model_that_stays_on_onnxruntime(compiler):
+    making = parse("g (float[n] x) => (seq(float[n]) s) { s = SequenceConstruct(x, x) }").SerializeToString()
+    counting = parse("g (seq(float[n]) s) => (int64 n) { n = SequenceLength(s) }").SerializeToString()
+    feed = {"x": onnxruntime.OrtValue.ortvalue_from_numpy(normal(3))}
+    with pytest.warns(UserWarning, match="only tensors"):
+        session = onnxruntime.InferenceSession(counting)
+        compiler.finish()
+    for make in (ORIGINAL, onnxruntime.InferenceSession):
+        binding = session.io_binding()
+        binding.bind_ortvalue_input("s", make(making).run_with_ort_values(None, feed)[0])
+        binding.bind_output("n")
+        session.run_with_iobinding(binding)
+        assert binding.copy_outputs_to_cpu() == [2]
+
+
+@pytest.mark.parametrize("feed", [{}, {"x": normal(3, 5)}], ids=["missing", "unsuited"])
+def test_a_binding_fails_with_onnxruntimes_error_on_both_engines(compiler, feed):
+    session = onnxruntime.InferenceSession(MODEL)
+    for each in (ORIGINAL(MODEL), session, session):
+        binding = each.io_binding()
+        for name, array in feed.items():
+            binding.bind_cpu_input(name, array)
+        binding.bind_output("y")
+        with pytest.raises(RuntimeError, match="Error in execution"):
+            each.run_with_iobinding(binding)
+        if each is session:
+            compiler.finish()
+    assert session.engine == "burnish"
 
 
 def test_threads_run_on_through_the_switch(compiler, served):

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from burnish.errors import InputError
 from burnish.inference.description import tensor_type
-from burnish.inference.values import OrtValue, is_ort_value, require_cpu, value_at
+from burnish.inference.values import OrtValue, as_array, copy_into, is_ort_value, require_cpu, value_at
 from burnish.runtime.signature import describe
 
 if TYPE_CHECKING:
@@ -44,7 +44,8 @@ class IOBinding:
         self._inputs[name] = value_at(buffer_ptr, element_type, shape)
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        self._inputs[name] = _on_cpu(ortvalue, f"input {name!r}")
+        is_collection = is_ort_value(ortvalue) and ortvalue.has_value() and not ortvalue.is_tensor()
+        self._inputs[name] = ortvalue if is_collection else _on_cpu(ortvalue, f"input {name!r}")
 
     def bind_output(
         self,
@@ -76,7 +77,7 @@ class IOBinding:
         if not all(value.has_value() for value in self._outputs.values()):
             raise InputError("the outputs are not computed yet", fix="call `run_with_iobinding` first")
         values = self._outputs.values()
-        return [value.numpy().copy() if value.is_tensor() else deepcopy(value._content) for value in values]
+        return [as_array(value).copy() if value.is_tensor() else deepcopy(value._content) for value in values]
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
@@ -96,7 +97,7 @@ class IOBinding:
             raise InputError("the binding belongs to another session", fix="get one from this session's `io_binding`")
         if not self._outputs:
             raise InputError("no output is bound", fix="call `bind_output` for each that you want")
-        feed = {name: value.numpy() if is_ort_value(value) else value for name, value in self._inputs.items()}
+        feed = {name: as_array(value) if _holds_array(value) else value for name, value in self._inputs.items()}
         names = list(self._outputs)
         results = dict(zip(names, session._run_model(names, feed, run_options), strict=True))
         for name in self._supplied:  # All are checked first, so that a failed run writes to none.
@@ -107,9 +108,13 @@ class IOBinding:
                 raise InputError(cause, where=f"output {name!r}", fix="bind memory of that type and shape, or none")
         for name, result in results.items():
             if _fits(result, self._outputs[name]):
-                self._outputs[name].update_inplace(result)
+                copy_into(self._outputs[name], result)
             else:
                 self._outputs[name] = session._as_ort_value(name, result)
+
+
+def _holds_array(value: Any) -> bool:
+    return is_ort_value(value) and value.is_tensor()
 
 
 def _fits(result: object, value: OrtValue) -> bool:
@@ -119,7 +124,7 @@ def _fits(result: object, value: OrtValue) -> bool:
 
 
 def _on_cpu(value: OrtValue, where: str) -> OrtValue:
-    if not is_ort_value(value) or not value.is_tensor():
+    if not _holds_array(value):
         raise InputError(f"expected an OrtValue that holds a tensor, got a {type(value).__name__}", where=where)
     require_cpu(value.device_name())
     return value

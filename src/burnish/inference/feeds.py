@@ -16,7 +16,7 @@ from burnish.errors import InputError
 from burnish.inference.cache.summary import Declaration
 from burnish.inference.description import NodeArg, describe_value
 from burnish.inference.edits import Edits
-from burnish.inference.values import is_ort_value
+from burnish.inference.values import as_array, is_ort_value
 from burnish.options import Dims
 from burnish.runtime.session import as_input
 from burnish.runtime.signature import TensorInfo, describe, dtype_named
@@ -72,7 +72,7 @@ def check_feed(feed: Feed, inputs: Inputs) -> dict[str, NDArray[Any]]:
 def _checked(value: Any, declared: DeclaredInput) -> NDArray[Any]:
     info = declared.info
     if is_ort_value(value):
-        value = value.numpy()
+        value = as_array(value)
     elif isinstance(value, list):
         with suppress(ValueError, TypeError, OverflowError):  # `as_input` says what is wrong.
             value = np.array(value, info.dtype)  # As in onnxruntime, this truncates floats.

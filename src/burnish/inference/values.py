@@ -115,6 +115,21 @@ def is_ort_value(value: object) -> bool:
     return any(kind.__name__ == "OrtValue" for kind in type(value).__mro__) and hasattr(value, "device_name")
 
 
+def as_array(value: Any) -> NDArray[Any]:
+    """The elements of either engine's `OrtValue`, which must outlive the result."""
+    if value.data_type() == tensor_type("bfloat16") and not isinstance(value, OrtValue):  # Its `numpy` refuses those.
+        value = value_at(value.data_ptr(), value.element_type(), value.shape())
+    array: NDArray[Any] = value.numpy()
+    return array
+
+
+def copy_into(value: Any, array: NDArray[Any]) -> None:
+    """Fill either engine's `OrtValue` from an array of its type and shape."""
+    if value.data_type() == tensor_type("bfloat16") and not isinstance(value, OrtValue):
+        value = OrtValue(as_array(value))
+    value.update_inplace(array)
+
+
 def value_at(address: int, element_type: DTypeLike | int, shape: Sequence[int]) -> OrtValue:
     """View the caller's memory, which must stay allocated for as long as the view is used."""
     dtype, sizes = _dtype(element_type), _shape(shape)

@@ -5,7 +5,7 @@ import sys
 from abc import ABCMeta
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache, wraps
+from functools import cache, partialmethod, wraps
 from types import ModuleType
 from typing import Any
 
@@ -61,9 +61,22 @@ def session_class(real: Onnxruntime | None) -> type[DropInSession]:
 @cache
 def binding_class(real: Onnxruntime | None) -> type[IOBinding]:
     methods = {name: getattr(IOBinding, name) for name in _public_methods(IOBinding)}
-    namespace = {name: wraps(method)(translating(method, binding_names)) for name, method in methods.items()}
+    namespace: dict[str, Any] = {
+        name: wraps(method)(translating(method, binding_names)) for name, method in methods.items()
+    }
+    if real:
+        namespace["get_outputs_as_ortvaluevector"] = partialmethod(_outputs_as_vector, real.module)
     bases = (IOBinding, real.module.IOBinding) if real else (IOBinding,)
     return type("IOBinding", bases, {**namespace, "__module__": CLASSES_MODULE})
+
+
+def _outputs_as_vector(binding: Any, module: ModuleType) -> Any:
+    vector = module.capi._pybind_state.OrtValueVector()
+    for value in binding.get_outputs():
+        if not isinstance(value, module.OrtValue):
+            raise RuntimeError("burnish gives a vector only of computed tensors that onnxruntime's `OrtValue`s hold")
+        vector.push_back(value._get_c_value())
+    return vector
 
 
 def _public_methods(owner: type) -> list[str]:
@@ -83,7 +96,7 @@ def _only_in_onnxruntime(name: str) -> Callable[..., Any]:
     def call(session: DropInSession, /, *arguments: Any, **keywords: Any) -> Any:
         if not isinstance(session._sess, Switch):
             raise OptionError(f"burnish's sessions have no `{name}`", fix="turn fallback on to have onnxruntime's")
-        return getattr(session._sess.onnxruntime(), name)(*arguments, **keywords)
+        return getattr(session._sess.onnxruntime().session, name)(*arguments, **keywords)
 
     return call
 

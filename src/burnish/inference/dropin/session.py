@@ -15,8 +15,9 @@ from burnish.inference.cache.summary import Declaration
 from burnish.inference.deferred import DeferredSession
 from burnish.inference.description import ModelMetadata, NodeArg, tensor_type
 from burnish.inference.dropin import installation
-from burnish.inference.dropin.errors import MissingInputError
+from burnish.inference.dropin.errors import STATUS_MODULE, MissingInputError
 from burnish.inference.dropin.leaving import Onnxruntime, accelerator_in_use, accelerators, names_devices, obstacle
+from burnish.inference.dropin.reference import Reference
 from burnish.inference.dropin.source import Source
 from burnish.inference.dropin.switch import Switch
 from burnish.inference.dropin.watching import check_run_options, read_session_options
@@ -24,7 +25,7 @@ from burnish.inference.feeds import DeclaredInput, Feed, declare_input
 from burnish.inference.notices import warn
 from burnish.inference.session import InferenceSession
 from burnish.inference.settings import CPU_PROVIDER, Providers, SessionOptions, check_providers
-from burnish.inference.values import OrtValue
+from burnish.inference.values import OrtValue, copy_into
 from burnish.runtime.signature import DTYPE_CODES
 
 
@@ -90,9 +91,11 @@ class DropInSession(InferenceSession):
         # Quantisers and optimisers make a session only to have a file written, so compiling waits for its first use.
         is_postponed, settings.optimized_model_filepath = _writes_model(sess_options), ""
         if fallback:
+            wrapped = partial(Reference, value_class=real.module.OrtValue)
             open_deferred = partial(DeferredSession, sess_options=settings, **kwargs)
-            self._sess = Switch(Source(path_or_bytes), open_deferred, open_onnxruntime)
-            self._sess.adopt(opened)
+            self._sess = Switch(Source(path_or_bytes), open_deferred, lambda model: wrapped(open_onnxruntime(model)))
+            if opened:
+                self._sess.adopt(wrapped(opened))
             self._describe_as(opened if is_postponed else self._sess.start())
         elif is_postponed:
             self._sess = _Postponed(path_or_bytes, settings, kwargs)
@@ -144,21 +147,38 @@ class DropInSession(InferenceSession):
         except InputError as error:
             raise self._told_apart(error, input_feed) from None
 
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        try:
+            super().run_with_iobinding(iobinding, run_options)
+        except Exception as error:
+            if type(error) is not ValueError and type(error).__module__ != STATUS_MODULE:
+                raise
+            # A plain run of onnxruntime's has failed. With a binding of its own, it would have raised this.
+            raise RuntimeError(f"Error in execution: {error}") from None
+
     def _told_apart(self, error: InputError, feed: Feed) -> InputError:
         is_missing = isinstance(feed, Mapping) and any(each.name not in feed for each in self._inputs_meta)
         return MissingInputError(str(error)) if is_missing else error
 
     def _as_ort_value(self, name: str, result: object) -> OrtValue:
         """Give onnxruntime's own class where it can hold the result, since the program may pass it on to that."""
-        if not (self._real and isinstance(result, np.ndarray) and result.dtype.kind in "fiub"):
+        if not (self._real and isinstance(result, np.ndarray) and result.dtype.name in DTYPE_CODES):
             return super()._as_ort_value(name, result)
         # A value that only borrowed the array would not keep it alive for the views that `numpy()` gives.
-        value: OrtValue = self._real.module.OrtValue.ortvalue_from_shape_and_type(list(result.shape), result.dtype.type)
-        value.update_inplace(result)
+        element_type = result.dtype.type if result.dtype.kind in "fiub" else DTYPE_CODES[result.dtype.name]
+        value: OrtValue = self._real.module.OrtValue.ortvalue_from_shape_and_type(list(result.shape), element_type)
+        copy_into(value, result)
         return value
 
     def io_binding(self) -> IOBinding:
         return self._binding_class(self)
+
+    def create_ortvalue_from_shape_and_type(self, *arguments: Any, **keywords: Any) -> OrtValue:
+        value_class: type[OrtValue] = self._real.module.OrtValue if self._real else OrtValue
+        return value_class.ortvalue_from_shape_and_type(*arguments, **keywords)
+
+    def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
+        """Has no effect, as with onnxruntime's provider for the CPU."""
 
     def set_providers(self, providers: Providers | None = None, provider_options: Any = None) -> None:
         """Start again if the list names an accelerator. Otherwise the session stays on the CPU."""

@@ -18,14 +18,14 @@ _FROM_SETTINGS = (
     *("ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel", "RunOptions", "SessionOptions"),
     *("disable_telemetry_events", "get_available_providers", "get_device", "set_default_logger_severity"),
 )
-_WITHOUT_EFFECT = ("enable_telemetry_events", "preload_dlls", "set_default_logger_verbosity")
+_WITHOUT_EFFECT = ("enable_telemetry_events", "preload_dlls", "set_default_logger_verbosity", "set_seed")
 
 # These are made once, so that an `except` clause still matches after the module has been supplied again.
 _STATUS_CLASSES = {name: type(name, (Exception,), {"__module__": STATUS_MODULE}) for name in STATUS_NAMES}
 
 
 def _do_nothing(*arguments: object, **keywords: object) -> None:
-    """Has no effect: burnish has no telemetry, no log and no GPU libraries."""
+    """Has no effect: burnish has no telemetry, no log, no GPU libraries and no global seed."""
 
 
 def supply(package: ModuleType, undo: ExitStack) -> None:

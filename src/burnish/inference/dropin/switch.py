@@ -8,11 +8,11 @@ from typing import Any
 from burnish.errors import BurnishError, CancelledError, ModelError
 from burnish.inference.deferred import CompilationNeeded, CompileJob, DeferredSession
 from burnish.inference.dropin.background import QUEUE
+from burnish.inference.dropin.reference import Reference
 from burnish.inference.dropin.source import Source
 from burnish.inference.dropin.watching import check_run_options
 from burnish.inference.feeds import Feed
 from burnish.inference.notices import warn
-from burnish.inference.values import OrtValue
 from burnish.inference.variants import MOST_VARIANTS
 
 COMPILING_REASON = "burnish is compiling the model in the background"
@@ -29,11 +29,14 @@ class Switch:
     """
 
     def __init__(
-        self, source: Source, open_deferred: Callable[[Any], DeferredSession], open_onnxruntime: Callable[[Any], Any]
+        self,
+        source: Source,
+        open_deferred: Callable[[Any], DeferredSession],
+        open_onnxruntime: Callable[[Any], Reference],
     ) -> None:
         self._source, self._open_deferred, self._open_onnxruntime = source, open_deferred, open_onnxruntime
         self._burnish: DeferredSession | None = None
-        self._onnxruntime: Any = None
+        self._onnxruntime: Reference | None = None
         self._opened_in = 0  # the process that made `_onnxruntime`
         self._reason: str | None = COMPILING_REASON
         self._is_started = self._is_final = False
@@ -45,15 +48,18 @@ class Switch:
         """Guards changes of state. Each process has its own, since a fork may copy one that is held."""
         return self._locks.setdefault(os.getpid(), threading.Lock())
 
-    def adopt(self, session: Any) -> None:
+    def adopt(self, session: Reference) -> None:
         """Take a session of onnxruntime's that has been made already."""
         self._onnxruntime, self._opened_in = session, os.getpid()
 
     def start(self) -> Any:
-        """Look in the cache, have the model compiled if need be, and return the session that serves for now."""
+        """Look in the cache, have the model compiled if need be, and return the session that serves for now.
+
+        Only the first call does anything.
+        """
         with self._lock:
             was_started, self._is_started = self._is_started, True
-        return self._onnxruntime if was_started else self._open_burnish()
+        return None if was_started else self._open_burnish()
 
     @property
     def reason(self) -> str | None:
@@ -65,7 +71,7 @@ class Switch:
                 self.start()
         return self._reason
 
-    def onnxruntime(self) -> Any:
+    def onnxruntime(self) -> Reference:
         """onnxruntime's session, which is made again if it has been freed."""
         if session := self._onnxruntime:
             return session
@@ -81,7 +87,7 @@ class Switch:
         names = list(output_names) if isinstance(output_names, Iterator) else output_names  # It may be read twice.
         reference = self._onnxruntime  # It is read first: a switch clears the reason, and then this.
         if self.reason or not (burnish := self._burnish):
-            return _run_on(reference or self.onnxruntime(), names, feed, run_options)
+            return (reference or self.onnxruntime()).run(names, feed, run_options)
         try:
             check_run_options(run_options)
             return burnish._run_model(names, feed, run_options)
@@ -92,7 +98,7 @@ class Switch:
                 raise
             job, failure = None, _describe(error)
         # If the feed is at fault, this raises just what the program would have got from onnxruntime.
-        outputs = _run_on(self.onnxruntime(), names, feed, run_options)
+        outputs = self.onnxruntime().run(names, feed, run_options)
         if job:
             self._await(job)
         else:
@@ -118,7 +124,7 @@ class Switch:
             self._await(job)
         else:
             self._give_up(f"burnish refuses the model: {failure}")
-        return reference
+        return reference.session
 
     def _await(self, job: CompileJob) -> None:
         with self._lock:
@@ -150,14 +156,6 @@ class Switch:
             self._is_final, self._reason, self._burnish = True, reason, None
         self._source.release()
         warn(f"{self._source.name} stays on onnxruntime: {reason}")
-
-
-def _run_on(session: Any, names: Iterable[str] | None, feed: Feed, run_options: object) -> list[Any]:
-    """Run onnxruntime's session, which knows only its own `OrtValue`."""
-    if isinstance(feed, dict) and any(isinstance(value, OrtValue) for value in feed.values()):
-        feed = {name: value._content if isinstance(value, OrtValue) else value for name, value in feed.items()}
-    outputs: list[Any] = session.run(names, feed, run_options)
-    return outputs
 
 
 def _describe(error: Exception) -> str:
