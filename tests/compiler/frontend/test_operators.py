@@ -9,6 +9,7 @@ from onnx import helper
 from paths import ROOT
 
 import burnish
+from burnish.compiler.frontend.ops.signals import TILT
 
 
 def single(op_type, inputs, constants=(), *, outputs=1, opset=22, **attributes):
@@ -354,6 +355,27 @@ def test_fourier_transform_of_any_length():
     for x in (normal(2, 1, 2), normal(2, 13, 2)):
         want = np.fft.fft(x.view(np.complex64), axis=1).astype(np.complex64)
         assert_same(session.run(None, feeds_of(x)), [np.ascontiguousarray(want).view(np.float32)])
+
+
+@pytest.mark.parametrize(("length", "given"), [(4096, 4096), (1030, 700), (1155, 1300), (1031, 1031)])
+@pytest.mark.parametrize("kind", ["fft", "ifft", "rfft", "irfft"])
+def test_long_fourier_transforms(kind, length, given):
+    """The lengths are a square, twice an odd number, odd, and prime. Two of them pad or cut the signal."""
+    x = normal(2, given, 3, 1 if kind == "rfft" else 2).astype(np.float64)
+    settings = {"inverse": int(kind.startswith("i")), "onesided": int("r" in kind)}
+    model = single("DFT", [(np.float64, ["b", "n", *x.shape[2:]])], [np.array(length), np.array(1)], **settings)
+    (got,) = burnish.compile(model).session().run(None, feeds_of(x))
+    want = getattr(np.fft, kind)((x if kind == "rfft" else x.view(np.complex128))[..., 0], length, axis=1)
+    np.testing.assert_allclose(got, np.stack([want] if kind == "irfft" else [want.real, want.imag], -1), atol=1e-10)
+
+
+@pytest.mark.parametrize("length", [2048, 1030])
+def test_a_long_real_signals_first_and_middle_terms_have_no_rounding_noise(length):
+    x = normal(8, length, 1)
+    (spectrum,) = run("DFT", [x], onesided=1)
+    real, imaginary = np.moveaxis(spectrum[:, [0, -1]], -1, 0)
+    np.testing.assert_allclose(real, np.fft.rfft(x[..., 0])[:, [0, -1]].real, atol=1e-4)
+    np.testing.assert_array_equal(imaginary, real * np.float32(0 if length == 2048 else -TILT))
 
 
 # Windows
