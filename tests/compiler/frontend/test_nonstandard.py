@@ -73,3 +73,21 @@ def test_the_last_of_two_imports_of_the_standard_domain_counts():
 def test_refusals(opset, nodes, message):
     with pytest.raises(burnish.ModelError, match=message):
         burnish.compile(parse(f"g ({IMAGE}) => (y) {{ {nodes} }}", opset))
+
+
+@pytest.mark.parametrize("end", [2**31 - 1, 2**63 - 1])
+def test_the_largest_end_of_a_backward_slice_means_the_start_of_the_axis(end):
+    values = {"starts": np.int64([-2]), "ends": np.int64([end]), "axes": np.int64([2]), "steps": np.int64([-1])}
+    for given in ([], ["ends"], ["ends", "steps"]):
+        inputs = ", ".join([IMAGE, *(f"int64[1] {name}" for name in given)])
+        constants = {name: value for name, value in values.items() if name not in given}
+        model = parse(f"g ({inputs}) => (y) {{ y = Slice(x, starts, ends, axes, steps) }}", **constants)
+        check(model, FEEDS[0] | {name: values[name] for name in given})
+
+
+@pytest.mark.parametrize("opset", [0, 1, 6])
+def test_an_old_opset_does_not_matter_if_none_of_its_operators_is_used(opset):
+    model = parse("g (float[2, 3] x) => (y) { y = ai.onnx.ml.Binarizer(x) }")
+    model.opset_import[0].version = opset
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    check(model, {"x": normal(2, 3)})

@@ -29,6 +29,10 @@ def _is_negative(value: Index) -> bool:
     return nonnegative(-value - 1)
 
 
+class ImpossibleSizesError(ModelError):
+    """A node would fail in every run that reaches it. That refuses a model only if every run must reach the node."""
+
+
 @dataclass(frozen=True, slots=True)
 class Piece:
     """One part of a tensor: for each index `i` within `shape`, the element at `place(i)` is `element(i)`."""
@@ -143,7 +147,7 @@ class Context:
     def require(self, margin: Index, cause: str) -> None:
         """Require `margin >= 0`. What cannot be decided at compile time is checked at each run."""
         if _is_negative(margin):
-            self.fail(cause)
+            raise ImpossibleSizesError(cause, where=str(self.origin))
         if not nonnegative(margin):
             self.builder.checks.append(DimensionCheck(margin, f"{self.origin}: {cause}", self.builder.region))
 

@@ -15,7 +15,6 @@ from burnish.compiler.ir.expr import TRUE, Expr, Tensor, cast, const, op, select
 from burnish.compiler.ir.graph import Carry, ControlRegion, Stage, axes_for, enclosing
 from burnish.compiler.ir.index import MAX_EXTENT, Index, LateSymbol, Shape, flatten, late_symbols, nonnegative, product
 from burnish.compiler.ir.scalars import INT64
-from burnish.errors import ModelError
 
 NO_LIMIT = 2**60  # as a number of iterations
 
@@ -24,10 +23,6 @@ Step: TypeAlias = Callable[[Index, list[Tensor]], Sequence[Tensor]]
 
 T = TypeVar("T")
 U = TypeVar("U")
-
-
-class ImpossibleSizesError(ModelError):
-    """A node would fail in every run that reaches it. That refuses a model only if every run must reach the node."""
 
 
 def require_that(node: Context, condition: Expr, cause: str) -> None:

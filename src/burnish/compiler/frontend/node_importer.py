@@ -56,7 +56,7 @@ def standard_opset(imports: Sequence[OperatorSetIdProto], default: int | None = 
     if version is None and not imports:
         raise ModelError("the model does not say which opset it uses", fix="check that the file is whole")
     newest = defs.onnx_opset_version()
-    if version is not None and not 1 <= version <= newest:
+    if version is not None and not 0 <= version <= newest:
         cause = f"the model uses opset {version}, and opsets {OLDEST_OPSET} to {newest} are supported"
         raise ModelError(cause, fix="export it with one of those")
     return newest if version is None else int(version)

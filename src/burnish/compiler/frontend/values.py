@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from burnish.compiler.frontend.context import Context
-from burnish.compiler.frontend.control_flow import ImpossibleSizesError, require_that
+from burnish.compiler.frontend.control_flow import require_that
 from burnish.compiler.frontend.sequences import TensorSequence
 from burnish.compiler.ir.expr import FALSE, Expr, Tensor
-from burnish.compiler.ir.index import Index
-from burnish.errors import ModelError
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,12 +29,6 @@ class ValueContext(Context):
 
     subgraph_values: Callable[[str, Sequence[Value]], list[Value]]  # as `subgraph`
     is_condition: tuple[bool, ...]  # for each output of an If, whether it serves only to decide a branch or a loop
-
-    def require(self, margin: Index, cause: str) -> None:
-        try:
-            Context.require(self, margin, cause)
-        except ModelError as error:
-            raise ImpossibleSizesError(str(error)) from None
 
 
 def content_of(node: Context, value: Value) -> Tensor | TensorSequence:

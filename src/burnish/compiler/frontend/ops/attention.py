@@ -8,10 +8,11 @@ from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.ops.arguments import choice, divided, positive, require_rank, require_shape
 from burnish.compiler.frontend.ops.arithmetic import converted
 from burnish.compiler.frontend.ops.broadcast import at, pointwise, require_broadcast
+from burnish.compiler.frontend.ops.concat import concatenated
 from burnish.compiler.frontend.ops.products import matmul
 from burnish.compiler.frontend.ops.reductions import reduced
 from burnish.compiler.frontend.ops.table import operator
-from burnish.compiler.frontend.ops.views import concatenated, padded, replaced, reshaped, transposed
+from burnish.compiler.frontend.ops.views import padded, replaced, reshaped, transposed
 from burnish.compiler.ir.expr import Expr, Tensor, cast, op, select, value_of
 from burnish.compiler.ir.index import Index, Shape
 from burnish.compiler.ir.scalars import BOOL, FLOAT64

@@ -33,6 +33,9 @@ def _stretch(node: Context, extent: Index, wanted: Index, cause: str) -> Index:
 
 def _common_extent(node: Context, first: Index, second: Index, cause: str) -> Index:
     """Require two extents to broadcast, and return the result."""
+    if 0 in (first, second):
+        node.require(1 - first - second, cause)
+        return 0
     if _is_short(second):
         return _stretch(node, second, first, cause)
     if _is_short(first) or not may_stretch(second, first):

@@ -5,14 +5,8 @@ from functools import partial
 
 from onnx import GraphProto, ValueInfoProto
 
-from burnish.compiler.frontend.context import Context
-from burnish.compiler.frontend.control_flow import (
-    NO_LIMIT,
-    ImpossibleSizesError,
-    Surroundings,
-    make_branch,
-    require_that,
-)
+from burnish.compiler.frontend.context import Context, ImpossibleSizesError
+from burnish.compiler.frontend.control_flow import NO_LIMIT, Surroundings, make_branch, require_that
 from burnish.compiler.frontend.forms import join_values, loop_over_values
 from burnish.compiler.frontend.late import late_size
 from burnish.compiler.frontend.ops.arguments import one_element

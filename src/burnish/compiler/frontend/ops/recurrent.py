@@ -8,9 +8,10 @@ from typing import TypeAlias
 from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.ops.activations import ACTIVATIONS, clamp_value
 from burnish.compiler.frontend.ops.arguments import choice, require_rank, require_shape
+from burnish.compiler.frontend.ops.concat import concatenated
 from burnish.compiler.frontend.ops.sources import filled
 from burnish.compiler.frontend.ops.table import operator
-from burnish.compiler.frontend.ops.views import concatenated, reshaped, transposed
+from burnish.compiler.frontend.ops.views import reshaped, transposed
 from burnish.compiler.ir.expr import Expr, Tensor, cast, op, select
 from burnish.compiler.ir.index import Index, Shape
 from burnish.compiler.ir.scalars import INT64

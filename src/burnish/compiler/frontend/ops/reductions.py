@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.ops.arguments import positive
@@ -10,7 +11,7 @@ from burnish.compiler.frontend.ops.broadcast import pointwise
 from burnish.compiler.frontend.ops.table import operator
 from burnish.compiler.frontend.ops.views import reshaped
 from burnish.compiler.ir.expr import Expr, Tensor, cast, op, select, value_of
-from burnish.compiler.ir.index import Shape, product
+from burnish.compiler.ir.index import Shape, maximum, product
 from burnish.compiler.ir.scalars import FLOAT64, INT64
 
 
@@ -25,9 +26,9 @@ def reduced(node: Context, operation: str, x: Tensor, axes: Sequence[int]) -> Te
     return node.reduce(operation, shape, [x.shape[axis] for axis in axes], term)
 
 
-def mean(node: Context, x: Tensor, axes: Sequence[int]) -> Tensor:
+def mean(node: Context, x: Tensor, axes: Sequence[int], least_count: int = 0) -> Tensor:
     wide = x.dtype if x.dtype.kind == "f" or x.dtype.itemsize == 8 else INT64  # the mean fits even if the sum does not
-    count = node.divisor(cast(value_of(product(x.shape[axis] for axis in axes)), wide))
+    count = node.divisor(cast(value_of(maximum(product(x.shape[axis] for axis in axes), least_count)), wide))
     total = reduced(node, "add", x if wide == x.dtype else pointwise(node, lambda x: cast(x, wide), x), axes)
     return pointwise(node, lambda total: cast(total / count, x.dtype), total)
 
@@ -66,7 +67,8 @@ _REDUCTIONS: dict[str, Callable[[Context, Tensor, Sequence[int]], Tensor]] = {
     "ReduceLogSum": _sum(after=lambda total: real_function("log", total)),
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": lambda node, x, axes: reduced(node, "max", x, axes),
-    "ReduceMean": mean,
+    # ONNX leaves the mean of nothing undefined. onnxruntime gives 0, and PyTorch's export of EmbeddingBag needs that.
+    "ReduceMean": partial(mean, least_count=1),
     "ReduceMin": lambda node, x, axes: reduced(node, "min", x, axes),
     "ReduceProd": lambda node, x, axes: reduced(node, "mul", x, axes),
     "ReduceSum": _sum(),

@@ -9,8 +9,9 @@ from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.control_flow import require_that, while_loop
 from burnish.compiler.frontend.forms import loop_over_values
 from burnish.compiler.frontend.ops.arguments import choice, one_index, require_rank
+from burnish.compiler.frontend.ops.concat import concatenated
 from burnish.compiler.frontend.ops.table import value_operator
-from burnish.compiler.frontend.ops.views import concatenated, replaced, reshaped
+from burnish.compiler.frontend.ops.views import replaced, reshaped
 from burnish.compiler.frontend.sequences import (
     LONGEST_LIST,
     ElementType,

@@ -3,8 +3,9 @@
 from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.ops.arguments import by_axis, is_constant
 from burnish.compiler.frontend.ops.table import operator
-from burnish.compiler.ir.expr import Expr, Tensor, cast, op, select, value_of
+from burnish.compiler.ir.expr import Const, Expr, Load, Tensor, cast, op, select, value_of
 from burnish.compiler.ir.index import MAX_EXTENT, Index, ceil_div, clamp, maximum, minimum
+from burnish.compiler.ir.node import contains
 from burnish.compiler.ir.scalars import INT64
 
 
@@ -13,6 +14,14 @@ def _slice_bound(bound: Index, extent: Index) -> Index:
     if isinstance(bound, int) and abs(bound) >= MAX_EXTENT:
         return extent if bound > 0 else -1
     return bound + extent * clamp(-bound, 0, 1)
+
+
+def _end_for(step: Expr, end: Expr) -> Expr:
+    """As in onnxruntime, the largest int32 or int64 means "to the end" backwards too, where ONNX would give nothing."""
+    if not (isinstance(end, Const) or contains(Load, end)):
+        return end
+    end = cast(end, INT64)
+    return select((step < 0) & (op("eq", end, 2**31 - 1) | op("eq", end, 2**63 - 1)), -2 * MAX_EXTENT, end)
 
 
 def _slice_span(first: Index, last: Index, extent: Index, *, forwards: bool) -> tuple[Index, Index]:
@@ -40,7 +49,7 @@ def slice_of(
     if starts and ends and not all(is_constant(node, each) for each in (axes, steps)):
         return _sliced_by_data(node, x, starts, ends, axes, steps)
     firsts = node.attribute("starts") if starts is None else node.indices(starts, "starts")
-    lasts = node.attribute("ends") if ends is None else node.indices(ends, "ends")
+    lasts = list(map(value_of, node.attribute("ends"))) if ends is None else node.elements(ends, "ends")
     chosen = node.axes(node.listed(axes, "axes") or range(len(firsts)), x.rank)
     strides = node.listed(steps, "steps") or [1] * len(firsts)
     if not len(firsts) == len(lasts) == len(chosen) == len(strides) or 0 in strides:
@@ -49,7 +58,8 @@ def slice_of(
     origin: list[Index] = [0] * x.rank
     axis_steps = [1] * x.rank
     for axis, first, last, step in zip(chosen, firsts, lasts, strides, strict=True):
-        origin[axis], span = _slice_span(first, last, x.shape[axis], forwards=step > 0)
+        end = node.index(last if step > 0 else _end_for(value_of(step), last), "ends")
+        origin[axis], span = _slice_span(first, end, x.shape[axis], forwards=step > 0)
         axis_steps[axis] = max(-MAX_EXTENT, min(step, MAX_EXTENT))
         shape[axis] = maximum(ceil_div(span, abs(axis_steps[axis])), 0)
     return node.compute(
@@ -72,7 +82,7 @@ def _sliced_by_data(
             start, count = first, value_of(extent)
         else:
             step = op("min", op("max", step, -MAX_EXTENT), MAX_EXTENT)
-            start, count = _late_span(first, last, step, value_of(extent))
+            start, count = _late_span(first, _end_for(step, last), step, value_of(extent))
         origins.append(node.index(start, "starts"))
         axis_steps.append(node.index(step, "steps"))
         shape.append(node.extent(count, "length, which a step of 0 leaves undefined,"))

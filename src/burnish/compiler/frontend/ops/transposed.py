@@ -4,9 +4,10 @@ import numpy as np
 
 from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.ops.arguments import divided, fixed, positive, require_rank, require_shape
+from burnish.compiler.frontend.ops.concat import concatenated
 from burnish.compiler.frontend.ops.sources import filled, requested_shape
 from burnish.compiler.frontend.ops.table import operator
-from burnish.compiler.frontend.ops.views import concatenated, replaced, reshaped
+from burnish.compiler.frontend.ops.views import replaced, reshaped
 from burnish.compiler.frontend.ops.windows import (
     Window,
     biased,

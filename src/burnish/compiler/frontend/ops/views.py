@@ -5,8 +5,7 @@ from functools import lru_cache
 from itertools import accumulate
 
 from burnish.compiler.frontend.builder import SMALL_CONSTANT
-from burnish.compiler.frontend.context import Context, Piece
-from burnish.compiler.frontend.extents import total_extent
+from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.ops.arguments import choice, divided, positive, require_rank
 from burnish.compiler.frontend.ops.broadcast import at, broadcast_shape
 from burnish.compiler.frontend.ops.sources import requested_shape
@@ -202,29 +201,6 @@ def split(node: Context, x: Tensor, sizes: Tensor | None = None) -> list[Tensor]
         return node.compute(replaced(x.shape, axis, size), lambda i: x[replaced(i, axis, i[axis] + start)])
 
     return list(map(part, accumulate(parts, initial=0), parts))
-
-
-def concatenated(node: Context, parts: Sequence[Tensor], axis: int) -> Tensor:
-    """Join `parts` along `axis`. Each is a stage of its own, so its producer can write straight into the result."""
-    shape = list(parts[0].shape)
-    for part in parts:
-        cause = f"cannot join {list(parts[0].shape)} and {list(part.shape)} along axis {axis}"
-        if part.rank != len(shape):
-            node.fail(cause)
-        shape = [mine if a == axis else node.require_equal(mine, part.shape[a], cause) for a, mine in enumerate(shape)]
-    starts = list(accumulate((part.shape[axis] for part in parts), initial=0))
-
-    def piece(part: Tensor, start: Index) -> Piece:
-        extents = replaced(tuple(shape), axis, part.shape[axis])
-        return Piece(extents, lambda i: replaced(i, axis, i[axis] + start), lambda i: part[i])
-
-    total = total_extent(part.shape[axis] for part in parts)
-    return node.assemble(replaced(tuple(shape), axis, total), list(map(piece, parts, starts)))
-
-
-@operator("Concat", keeps_halves=True)
-def concat(node: Context, *parts: Tensor) -> Tensor:
-    return concatenated(node, parts, node.axis(node.attribute("axis"), parts[0].rank))
 
 
 def _block_channel(node: Context, channel: Index, row: Index, column: Index, channels: Index) -> Index:

@@ -14,12 +14,13 @@ from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.ops.arguments import choice, divided, positive, require_rank, require_shape
 from burnish.compiler.frontend.ops.attention import merge_heads, split_heads
 from burnish.compiler.frontend.ops.broadcast import pointwise, require_broadcast
+from burnish.compiler.frontend.ops.concat import concatenated
 from burnish.compiler.frontend.ops.contrib.declarations import contrib, standard
 from burnish.compiler.frontend.ops.contrib.dynamic import integer_matmul_to_float
 from burnish.compiler.frontend.ops.contrib.elementwise import added
 from burnish.compiler.frontend.ops.contrib.qlinear import required_scalar
 from burnish.compiler.frontend.ops.products import matmul
-from burnish.compiler.frontend.ops.views import concatenated, reshaped, transposed
+from burnish.compiler.frontend.ops.views import reshaped, transposed
 from burnish.compiler.ir.expr import Expr, Tensor, cast, const, op, select, value_of
 from burnish.compiler.ir.index import Index, Shape, maximum, minimum
 from burnish.compiler.ir.scalars import INT64
