@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 import numpy as np
-from programs import PROGRAMS, QUANTISED
+from programs import ILL_CONDITIONED, PROGRAMS
 
 HERE = Path(__file__).absolute().parent
 TOLERANCE = 1e-3  # of an array's largest value
@@ -60,7 +60,7 @@ def compare(name, folder):
     if engines != {"burnish"} or native_sessions or not sessions:
         raise Failure(f"it ran on {engines or 'nothing'}, and made {native_sessions} sessions of onnxruntime's")
     in_result, in_outputs = difference(got, want), difference(outputs, wanted_outputs)
-    verdict = "same" if max(in_result, 0 if name in QUANTISED else in_outputs) <= TOLERANCE else "DIFFERS"
+    verdict = "same" if max(in_result, 0 if name in ILL_CONDITIONED else in_outputs) <= TOLERANCE else "DIFFERS"
     return [verdict, sessions, len(outputs), f"{in_result:.0e}" if in_result else 0, f"{in_outputs:.0e}"]
 
 
