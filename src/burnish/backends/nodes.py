@@ -80,7 +80,7 @@ class NodeGraph:
 
     def why_not_external(self, node: Node) -> str:
         """Why no external back end can take this node, so that it must become kernels. Empty if one can."""
-        if any(hasattr(value, "node") for value in node.attributes.values()):
+        if self.operations[node].kind == "If" or any(hasattr(value, "node") for value in node.attributes.values()):
             return "it holds a graph"
         operation = self.operations[node]
         extents = (extent for value in node.inputs + node.outputs if value for extent in value.shape)

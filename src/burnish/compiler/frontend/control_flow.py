@@ -3,13 +3,13 @@
 An extent that differs becomes a late symbol, and each place that decides it assigns it.
 """
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, TypeAlias, TypeVar
 
 from burnish.compiler.frontend.builder import GraphBuilder
-from burnish.compiler.frontend.context import Context
+from burnish.compiler.frontend.context import Context, ImpossibleSizesError
 from burnish.compiler.frontend.late import assign, new_symbol
 from burnish.compiler.ir.expr import TRUE, Expr, Tensor, cast, const, op, select, value_of
 from burnish.compiler.ir.graph import Carry, ControlRegion, Stage, axes_for, enclosing
@@ -73,6 +73,28 @@ def make_branch(node: Context, condition: Expr, body: Callable[[], Sequence[T]])
     with _body_of(node.builder, region) as stages:
         results = body()
     return Branch(region, stages, results)
+
+
+def branch_on(
+    node: Context,
+    condition: Expr,
+    sides: Mapping[str, Callable[[], Sequence[T]]],
+    join: Callable[[Surroundings, Sequence[Branch[T]]], Sequence[T]],
+) -> Sequence[T]:
+    """Make a branch of each of two `sides`, the first for a true condition, and `join` them. The keys go into messages.
+
+    If one side would fail whenever it is taken, only the other is kept, and the run checks the condition.
+    """
+    outside, mark, branches = Surroundings(node.builder), node.builder.mark(), []
+    first, second = sides.values()
+    for (case, side), is_taken, other in zip(sides.items(), (condition, ~condition), (second, first), strict=True):
+        try:
+            branches.append(make_branch(node, is_taken, side))
+        except ImpossibleSizesError as error:
+            node.builder.roll_back(mark)
+            require_that(node, ~is_taken, f"{case}, which cannot run: {error}")
+            return other()
+    return join(outside, branches)
 
 
 def join_branches(node: Context, *branches: Branch[Tensor]) -> list[Tensor]:

@@ -10,7 +10,7 @@ Where two values meet, they are given a common form, and each becomes the same n
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, islice
-from typing import Literal
+from typing import Literal, NoReturn
 
 from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.control_flow import Branch, Surroundings, join_branches, while_loop
@@ -25,7 +25,7 @@ from burnish.compiler.frontend.sequences import (
     type_of,
 )
 from burnish.compiler.frontend.stores import Store
-from burnish.compiler.frontend.values import NOTHING, Maybe, Value, tensor_of
+from burnish.compiler.frontend.values import NOTHING, AnyRank, Maybe, Value, tensor_of
 from burnish.compiler.ir.expr import TRUE, Tensor, const
 from burnish.compiler.ir.index import Index
 
@@ -45,6 +45,7 @@ class _Form:
         return replace(self, store=Store(node, self.element_type.dtype, len(self.element_type.extents)))
 
     def as_tensors(self, node: Context, value: Value) -> list[Tensor]:
+        assert not isinstance(value, AnyRank)
         is_present, content = (value.is_present, value.content) if isinstance(value, Maybe) else (TRUE, value)
         flag = [node.compute((), lambda _: is_present)] if self.is_optional and self.kind != "nothing" else []
         if isinstance(content, Tensor):
@@ -78,6 +79,9 @@ def _common_form(node: Context, values: Sequence[Value], outside: Surroundings) 
     def seen_outside(each: ElementType) -> ElementType:
         return ElementType(each.dtype, tuple(None if n is None or outside.varies(n) else n for n in each.extents))
 
+    for value in values:
+        if isinstance(value, AnyRank):
+            value.refuse()
     is_optional = any(isinstance(value, Maybe) for value in values)
     contents = [value.content if isinstance(value, Maybe) else value for value in values]
     tensors = [each for each in contents if isinstance(each, Tensor)]
@@ -111,13 +115,16 @@ def join_values(
     node: Context,
     outside: Surroundings,
     branches: Sequence[Branch[Value]],
-    check: Callable[[Sequence[Tensor], Sequence[Tensor]], None],
+    refuse_ranks: Callable[[], NoReturn],
 ) -> list[Value]:
-    """As `join_branches`, for two branches. `check` must refuse their tensors unless they agree in types and ranks."""
+    """As `join_branches`, for two branches. `refuse_ranks` is called if their tensors differ in rank."""
     pairs = zip(*(branch.results for branch in branches), strict=True)
     forms = [_common_form(node, pair, outside).with_store(node) for pair in pairs]
     first, second = (branch.continued(node, lambda values: _as_tensors(node, forms, values)) for branch in branches)
-    check(first.results, second.results)
+    if [x.dtype for x in first.results] != [x.dtype for x in second.results]:
+        node.fail("its branches differ in the types of their outputs")
+    if [x.rank for x in first.results] != [x.rank for x in second.results]:
+        refuse_ranks()
     return _from_tensors(forms, join_branches(node, first, second))
 
 

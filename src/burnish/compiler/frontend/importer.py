@@ -13,7 +13,7 @@ from burnish.compiler.frontend.ops import OPERATORS
 from burnish.compiler.frontend.ops.table import NONSTANDARD, Definition
 from burnish.compiler.frontend.reader import ModelFile, element_type
 from burnish.compiler.frontend.structure import check_size_and_support, node_name
-from burnish.compiler.frontend.values import Maybe, Value, content_of
+from burnish.compiler.frontend.values import AnyRank, Maybe, Value, content_of
 from burnish.compiler.ir.expr import Tensor
 from burnish.compiler.ir.graph import DimensionCheck, Graph, Operation, Port, Stage, axes_for
 from burnish.errors import ModelError
@@ -78,7 +78,7 @@ def _tensors_read(stages: Sequence[Stage], operations: Sequence[Operation]) -> s
 
 
 def _output_tensor(importer: NodeImporter, scope: Scope, declared: ValueInfoProto, value: Value) -> Tensor:
-    if isinstance(value, Maybe) and not declared.type.HasField("optional_type"):
+    if isinstance(value, Maybe | AnyRank) and not declared.type.HasField("optional_type"):
         value = content_of(importer.make_context(NodeProto(op_type="Identity", name=declared.name), {}, scope), value)
     if not isinstance(value, Tensor) or declared.type.HasField("optional_type"):
         fix = "end the model with ConcatFromSequence, SequenceAt or OptionalGetElement, or return a tuple of tensors"

@@ -13,6 +13,7 @@ from burnish.compiler.frontend.functions import has_body, instantiate, schema_bo
 from burnish.compiler.frontend.halves import OverflowTests
 from burnish.compiler.frontend.ops import OPERATORS
 from burnish.compiler.frontend.ops.table import KEEPS_HALVES, NONSTANDARD, Definition, find_nonstandard
+from burnish.compiler.frontend.ranks import for_each_rank
 from burnish.compiler.frontend.reader import ModelFile, read_array
 from burnish.compiler.frontend.schema import (
     OLDEST_OPSET,
@@ -33,7 +34,7 @@ from burnish.compiler.frontend.structure import (
     qualified,
     sort_nodes,
 )
-from burnish.compiler.frontend.values import Maybe, Value, ValueContext, content_of, tensor_of
+from burnish.compiler.frontend.values import AnyRank, Maybe, Value, ValueContext, content_of, tensor_of
 from burnish.compiler.ir.expr import Tensor, cast
 from burnish.compiler.ir.graph import MEMORY_BYTES, Operation, Origin
 from burnish.compiler.ir.index import is_late
@@ -132,6 +133,9 @@ class NodeImporter:
             return self.inline_function(function, node, arguments, scope)
         if kind not in OPERATORS and not self.is_supported(node):
             raise ModelError("it is not supported", where=where)
+        for x in arguments:
+            if isinstance(x, AnyRank):
+                return self.import_for_each_rank(node, x, arguments, scope)
         if kind in self.custom or kind != node.op_type:  # without a schema, the definition checks its own arguments
             schema, attributes = None, read_unchecked_attributes(node, self.file, where)
         else:
@@ -153,6 +157,22 @@ class NodeImporter:
             _require_room(context, result)
         if scope.caller is None and self.builder.region is None:
             self.record_operation(kind, context, arguments, results)
+        return results
+
+    def import_for_each_rank(
+        self, node: NodeProto, x: AnyRank, arguments: list[Value | None], scope: Scope
+    ) -> list[Value | None]:
+        """Import a node once for each rank of its argument `x`. To the back ends the whole of that is an If."""
+
+        def define(ranked: Value) -> list[Value]:
+            results = self.import_node(node, [ranked if each is x else each for each in arguments], scope)
+            return [result for result, name in zip(results, node.output, strict=False) if name and result]
+
+        context = self.make_context(node, {}, scope)
+        joined = iter(for_each_rank(context, x, define))
+        results = [next(joined, None) if name else None for name in node.output]
+        if scope.caller is None and self.builder.region is None:
+            self.record_operation("If", context, arguments, results)
         return results
 
     def define(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NoReturn, TypeAlias
 
 from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.control_flow import require_that
@@ -20,7 +20,16 @@ class Maybe:
 
 NOTHING = Maybe(FALSE, None)
 
-Value: TypeAlias = Tensor | TensorSequence | Maybe
+
+@dataclass(frozen=True, slots=True, eq=False)
+class AnyRank:
+    """A tensor whose rank only the run knows. See `frontend/ranks.py`."""
+
+    options: Sequence[tuple[Expr, Tensor]]  # each tensor with the condition under which it is the one
+    refuse: Callable[[], NoReturn]  # refuses the model, where the rank must be fixed
+
+
+Value: TypeAlias = Tensor | TensorSequence | Maybe | AnyRank
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +41,9 @@ class ValueContext(Context):
 
 
 def content_of(node: Context, value: Value) -> Tensor | TensorSequence:
-    """Return what an optional value holds, and require that it is not empty. Any other value is returned as it is."""
+    """Return what an optional value holds, and require that it is not empty. A plain value is its own content."""
+    if isinstance(value, AnyRank):
+        value.refuse()
     if not isinstance(value, Maybe):
         return value
     require_that(node, value.is_present, "an optional value that it needs is empty")

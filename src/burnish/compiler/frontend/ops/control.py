@@ -2,30 +2,35 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import NoReturn
 
 from onnx import GraphProto, ValueInfoProto
 
+from burnish.compiler.frontend.builder import SHAPE_LIKE
 from burnish.compiler.frontend.context import Context, ImpossibleSizesError
-from burnish.compiler.frontend.control_flow import NO_LIMIT, Surroundings, make_branch, require_that
-from burnish.compiler.frontend.forms import join_values, loop_over_values
+from burnish.compiler.frontend.control_flow import NO_LIMIT, Branch, Surroundings, branch_on, require_that
+from burnish.compiler.frontend.forms import loop_over_values
 from burnish.compiler.frontend.late import late_size
 from burnish.compiler.frontend.ops.arguments import one_element
 from burnish.compiler.frontend.ops.sources import filled
 from burnish.compiler.frontend.ops.table import value_operator
 from burnish.compiler.frontend.ops.views import reshaped
+from burnish.compiler.frontend.ranks import join_ranks, with_rank
 from burnish.compiler.frontend.structure import names_read
-from burnish.compiler.frontend.values import Value, ValueContext, tensor_of
-from burnish.compiler.ir.expr import Const, Tensor, op, value_of
-from burnish.compiler.ir.index import Index, Shape, clamp
+from burnish.compiler.frontend.values import AnyRank, Value, ValueContext, content_of, tensor_of
+from burnish.compiler.ir.expr import Const, Expr, Load, Tensor, op, value_of
+from burnish.compiler.ir.graph import enclosing
+from burnish.compiler.ir.index import Index, Shape, clamp, is_late
+from burnish.compiler.ir.node import contains
 from burnish.compiler.ir.scalars import BOOL
 from burnish.errors import ModelError, UnderspecifiedError
 
 
 @value_operator("If")
-def branch(node: ValueContext, condition: Tensor) -> list[Value]:
+def branch(node: ValueContext, condition: Tensor) -> Sequence[Value]:
     """Import only one branch if the condition is constant, or if the other one would fail whenever it is taken.
 
-    Otherwise both must give the same types and ranks.
+    Otherwise both must give the same types.
     """
     holds = one_element(node, condition, "condition")
     if isinstance(holds, Const):
@@ -37,6 +42,8 @@ def branch(node: ValueContext, condition: Tensor) -> list[Value]:
         except (UnderspecifiedError, ImpossibleSizesError):
             raise
         except ModelError as error:  # a branch may be valid only for the inputs that lead to it
+            if not _may_be_fixed(node, condition, holds):
+                raise
             node.fail_for_value(condition, f"{name} cannot be compiled ({error}), and whether it is needed")
 
     def mended(name: str, others: Sequence[Value], values: Sequence[Value]) -> list[Value]:
@@ -47,26 +54,39 @@ def branch(node: ValueContext, condition: Tensor) -> list[Value]:
                 results[k] = reshaped(node, x, ())
         return results
 
-    def check(first: Sequence[Tensor], second: Sequence[Tensor]) -> None:
-        if [x.dtype for x in first] != [x.dtype for x in second]:
-            node.fail("its branches differ in the types of their outputs")
-        if [x.rank for x in first] != [x.rank for x in second]:
+    def refuse_ranks() -> NoReturn:
+        if _may_be_fixed(node, condition, holds):
             node.fail_for_value(condition, "branches give different ranks, and the choice")
+        cause = "its branches give different ranks, only the run can choose, and no later node evens them out"
+        node.fail(cause, "reshape its result to one rank")
+
+    def join(outside: Surroundings, branches: Sequence[Branch[Value]]) -> list[Value]:
+        first, second = branches
+        first = first.continued(node, partial(mended, "then_branch", second.results))
+        second = second.continued(node, partial(mended, "else_branch", first.results))
+        pairs = list(zip(first.results, second.results, strict=True))
+        # Where the choice can be fixed, a library for each case is much faster than one that follows every rank.
+        differ = any(isinstance(a, Tensor) and isinstance(b, Tensor) and a.rank != b.rank for a, b in pairs)
+        if differ and not is_repeated and _may_be_fixed(node, condition, holds):
+            refuse_ranks()
+        return join_ranks(node, outside, (first, second), refuse_ranks)
 
     if len(node.attribute("then_branch").output) != len(node.attribute("else_branch").output):
         node.fail("its branches differ in the number of their outputs")
-    outside, mark, branches = Surroundings(node.builder), node.builder.mark(), []
-    for name, is_taken, other in (("then_branch", holds, "else_branch"), ("else_branch", ~holds, "then_branch")):
-        try:
-            branches.append(make_branch(node, is_taken, partial(imported, name)))
-        except ImpossibleSizesError as error:
-            node.builder.roll_back(mark)
-            require_that(node, ~is_taken, f"it takes its {name}, which cannot run: {error}")
-            return imported(other)
-    first, second = branches
-    first = first.continued(node, partial(mended, "then_branch", second.results))
-    second = second.continued(node, partial(mended, "else_branch", first.results))
-    return join_values(node, outside, (first, second), check)
+    is_repeated = _needs_data(holds) and any(region.counter for region in enclosing(node.builder.region))
+    sides = {f"it takes its {name}": partial(imported, name) for name in ("then_branch", "else_branch")}
+    return branch_on(node, holds, sides, join)
+
+
+def _needs_data(value: Expr) -> bool:
+    return is_late(value) or contains(Load, value)
+
+
+def _may_be_fixed(node: Context, condition: Tensor, holds: Expr) -> bool:
+    """Whether a condition depends only on the dimensions and on short inputs, such as flags."""
+    names = node.builder.inputs_affecting(condition)
+    sizes = [port.tensor.size for port in node.builder.inputs if port.name in names]
+    return all(isinstance(size, int) and size <= SHAPE_LIKE for size in sizes) if sizes else not _needs_data(holds)
 
 
 def _single(node: Context, x: Tensor, what: str) -> Tensor:
@@ -101,9 +121,10 @@ def loop(
         number = node.compute(_declared_ones(body.input[0]) or (), lambda _: value_of(t))
         goes_on = reshaped(node, tensor_of(node, states[0], "its condition"), _declared_ones(body.input[1]) or ())
         holds, *results = node.subgraph_values("body", [number, goes_on, *merged(states[1:])])
+        holds = content_of(node, holds)
         if not isinstance(holds, Tensor) or holds.dtype != BOOL:
             node.fail("the first output of its body must be the condition")
-        updates = [_ranked_like(node, results[k], initial[k], body.output[k + 1]) for k in carried]
+        updates = [_next_state(node, results[k], initial[k], body.output[k + 1]) for k in carried]
         holds = states[0] if holds is goes_on else _single(node, holds, "body's condition")
         return [holds, *updates, *results[len(initial) :]]
 
@@ -135,6 +156,12 @@ def _declared_ones(value: ValueInfoProto) -> Shape | None:
     """Return the shape that a subgraph declares for a single value, such as [] or [1]; None if it declares no rank."""
     tensor_type = value.type.tensor_type
     return (1,) * len(tensor_type.shape.dim) if tensor_type.HasField("shape") else None
+
+
+def _next_state(node: Context, result: Value, first: Value, declared: ValueInfoProto) -> Value:
+    if isinstance(result, AnyRank) and isinstance(first, Tensor):
+        return with_rank(node, result, first.rank, f"its state {declared.name!r}")
+    return _ranked_like(node, result, first, declared)
 
 
 def _ranked_like(node: Context, result: Value, other: Value, declared: ValueInfoProto) -> Value:
