@@ -55,3 +55,16 @@ def test_concat_takes_its_other_extents_from_a_part_that_is_not_empty():
     for s in ([2, 5], [2, 0]):  # onnxruntime leaves two rows unwritten for the second
         with pytest.raises(burnish.RunError, match="cannot join"):
             session.run(None, {"s": np.int64(s), "t": np.int64([3, 19])})
+
+
+def test_a_sequence_of_late_length_may_start_with_a_placeholder():
+    text = """g (float[n, 4] x, int64 count) => (y) {
+        first = SequenceConstruct(nothing)
+        all = Loop(count, "", first) <body = b (int64 t, bool go, seq(float[]) list) => (bool on, seq(float[]) more) {
+            on = Identity(go)  start = Unsqueeze(t, zero)  rest = Slice(x, start, end)
+            more = SequenceInsert(list, rest) }>
+        y = ConcatFromSequence<axis=0>(all) }"""
+    model = parse(text, nothing=normal(0, 0), zero=ZERO, end=np.int64([99]))
+    feeds = [{"x": normal(3, 4), "count": np.array(count)} for count in (5, 1, 0)]
+    check(model, *feeds)
+    assert_same(run_guarded(model, feeds[0]), reference(model, feeds[0]))

@@ -92,12 +92,12 @@ def test_placeholders_and_single_values_may_change_their_rank_as_in_paddles_expo
         session.run(None, {"n": count(0), "x": normal(2, 3)})
 
 
-def test_a_state_that_changes_its_rank_is_refused():
+def test_a_state_that_keeps_changing_its_rank_is_refused():
     text = """g (int64 n, float[3] x) => (y) <int64[1] zero = {0}> {
         y = Loop(n, "", x) <body = b (int64 t, bool go, v) => (bool on, u) {
             on = Identity(go)  u = Unsqueeze(v, zero) }> }"""
     with pytest.raises(
-        burnish.ModelError, match=r"Loop node 'y': a state changes from float32\[3\] to float32\[1, 3\]"
+        burnish.ModelError, match=r"Loop node 'y': a state changes from float32\[1, 3\] to float32\[1, 1, 3\]"
     ):
         burnish.compile(parse(text))
 

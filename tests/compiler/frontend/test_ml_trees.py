@@ -108,6 +108,7 @@ BINARY = [
 ]
 # What the converters write: a forest, boosting with and without a bias, and weights for both classes.
 USUAL = [((0,), 0, (), "NONE"), ((0,), -0.5, (0.01,), "LOGISTIC"), ((0, 1), -0.5, (), "LOGISTIC")]
+USUAL += [((1,), 0, (), "NONE"), ((1,), -0.5, (0.01,), "LOGISTIC")]  # Every leaf names the second class.
 
 
 @pytest.mark.parametrize(

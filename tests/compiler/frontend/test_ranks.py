@@ -98,3 +98,16 @@ def test_a_state_that_does_change_its_rank_fails_the_run():
     session = check(parse(BREAKING.format("usual"), **WEIGHTS), {"x": normal(4), "k": np.array(99)}).session()
     with pytest.raises(burnish.RunError, match="its state 'next' must keep its rank of 1"):
         session.run(None, {"x": normal(4), "k": np.array(2)})
+
+
+@pytest.mark.parametrize("condition", ["Identity(go)", "Less(t, limit)"])
+def test_a_sum_that_starts_as_a_scalar(condition):
+    text = f"""g (float[n, 4] x, int64 count, int64 limit) => (y, seen) {{
+        y, seen = Loop(count, "", nought) <body = b (int64 t, bool go, total) => (bool on, next, float[?, 4] term) {{
+            on = {condition}  f = Cast<to=1>(t)  term = Mul(x, f)
+            more = Add(total, term)  next = Add(more, x) }}> }}"""
+    cases = [(4, 9), (1, 9), (9, 2), (9, 0), (0, 9)]
+    *feeds, idle = ({"x": normal(3, 4), "count": np.array(count), "limit": np.array(limit)} for count, limit in cases)
+    session = check(parse(text, **WEIGHTS), *feeds).session()
+    with pytest.raises(burnish.RunError, match="it ran no iteration"):
+        session.run(None, idle)

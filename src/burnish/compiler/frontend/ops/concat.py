@@ -17,6 +17,14 @@ from burnish.compiler.ir.stretching import distance
 MOST_SHAPES_SHOWN = 8
 
 
+def require_joinable(node: Context, length: Index, extent: Index, shared: Index, cause: str) -> None:
+    """Require a part's `extent` to be the `shared` one, unless its `length` along the joined axis is 0."""
+    if nonnegative(length - 1):
+        node.require_equal(shared, extent, cause)
+    else:
+        node.require(-minimum(length, distance(shared, extent)), f"{cause} ({extent} must equal {shared})")
+
+
 def _shared_extent(node: Context, lengths: Sequence[Index], extents: Sequence[Index], cause: str) -> Index:
     """Require the parts' `extents` to be equal wherever their `lengths` along the joined axis are not 0."""
 
@@ -36,10 +44,7 @@ def _shared_extent(node: Context, lengths: Sequence[Index], extents: Sequence[In
             value = select(value_of(length) > 0, extent, value)
         shared = node.extent(value, "extent")
     for length, extent in parts:
-        if nonnegative(length - 1):
-            node.require_equal(shared, extent, cause)
-        else:
-            node.require(-minimum(length, distance(shared, extent)), f"{cause} ({extent} must equal {shared})")
+        require_joinable(node, length, extent, shared, cause)
     return shared
 
 

@@ -1,6 +1,7 @@
 """Control flow: operators whose attributes are graphs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
@@ -12,6 +13,7 @@ from burnish.compiler.frontend.control_flow import NO_LIMIT, Branch, Surrounding
 from burnish.compiler.frontend.forms import loop_over_values
 from burnish.compiler.frontend.late import late_size
 from burnish.compiler.frontend.ops.arguments import one_element
+from burnish.compiler.frontend.ops.concat import concatenated
 from burnish.compiler.frontend.ops.sources import filled
 from burnish.compiler.frontend.ops.table import value_operator
 from burnish.compiler.frontend.ops.views import reshaped
@@ -20,7 +22,7 @@ from burnish.compiler.frontend.structure import names_read
 from burnish.compiler.frontend.values import AnyRank, Value, ValueContext, content_of, tensor_of
 from burnish.compiler.ir.expr import Const, Expr, Load, Tensor, op, value_of
 from burnish.compiler.ir.graph import enclosing
-from burnish.compiler.ir.index import Index, Shape, clamp, is_late
+from burnish.compiler.ir.index import Index, Shape, clamp, is_late, maximum
 from burnish.compiler.ir.node import contains
 from burnish.compiler.ir.scalars import BOOL
 from burnish.errors import ModelError, UnderspecifiedError
@@ -132,7 +134,7 @@ def loop(
     unread = [number for number, k in enumerate(carried, 1) if body.input[k + 2].name not in read]
     states = [starts, *(initial[k] for k in carried)]
     try:
-        _, *results = loop_over_values(node, count, states, step, is_conditional=True, unread=unread)
+        _, *results = _repeat(node, count, states, step, unread)
     except ImpossibleSizesError as error:
         # A loop over a list that an outer loop fills is like this at first. Scan outputs would have no shape.
         if len(body.output) > 1 + len(initial) or (node.builder.region is None and count != 0):
@@ -141,6 +143,45 @@ def loop(
         require_that(node, ~runs, f"its body cannot run: {error}")
         return list(initial)
     return [*merged(results), *results[len(carried) :]]
+
+
+class _RankChanged(Exception):
+    pass
+
+
+def _repeat(
+    node: Context,
+    count: Index,
+    initial: list[Value],
+    step: Callable[[Index, list[Value]], list[Value]],
+    unread: list[int],
+) -> list[Value]:
+    """Add a conditional loop. If its first iteration changes a state's rank, that one is peeled off, and must run.
+
+    A sum that starts as a scalar 0, and to which matrices are added, is such a state.
+    """
+
+    def watched(t: Index, states: list[Value]) -> list[Value]:
+        results = step(t, states)
+        for number, (state, update) in enumerate(zip(states, results, strict=False)):
+            is_read = number not in unread
+            if is_read and isinstance(state, Tensor) and isinstance(update, Tensor) and state.rank != update.rank:
+                raise _RankChanged
+        return results
+
+    def stack(first: Value, others: Value) -> Tensor:
+        x = tensor_of(node, first, "a scan output")
+        return concatenated(node, [reshaped(node, x, (1, *x.shape)), tensor_of(node, others, "a scan output")], 0)
+
+    with suppress(_RankChanged):
+        return loop_over_values(node, count, initial, watched, is_conditional=True, unread=unread)
+    runs = (value_of(count) > 0) & node.scalar(tensor_of(node, initial[0], "its condition"), "condition")
+    require_that(node, runs, "it ran no iteration, and so a result has another rank than it would have after one")
+    firsts, states = step(0, initial), len(initial)
+    rest = loop_over_values(
+        node, maximum(count - 1, 0), firsts[:states], lambda t, values: step(t + 1, values), is_conditional=True
+    )
+    return [*rest[:states], *map(stack, firsts[states:], rest[states:])]
 
 
 def _passes_through(body: GraphProto, input_number: int, output_number: int) -> bool:

@@ -9,7 +9,7 @@ from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.control_flow import require_that, while_loop
 from burnish.compiler.frontend.forms import loop_over_values
 from burnish.compiler.frontend.ops.arguments import choice, one_index, require_rank
-from burnish.compiler.frontend.ops.concat import concatenated
+from burnish.compiler.frontend.ops.concat import concatenated, require_joinable
 from burnish.compiler.frontend.ops.table import value_operator
 from burnish.compiler.frontend.ops.views import replaced, reshaped
 from burnish.compiler.frontend.sequences import (
@@ -158,24 +158,31 @@ def concat_from_sequence(node: Context, sequence: TensorSequence) -> Tensor:
 
     if sequence.is_listable and isinstance(sequence.length, int):
         return concatenated(node, list(map(part, range(sequence.length))), axis)
-    first, size = part(0), 1 if adds_axis else extents[axis]
+    size = 1 if adds_axis else extents[axis]
 
     def measure(position: Index, totals: list[Tensor]) -> list[Tensor]:
-        return [holding(node, totals[0].shape[1] + part(position).shape[axis])]
+        """Add up the lengths along the axis, and find the last part that has any. Concat ignores the others."""
+        (_, total, last), length = totals[0].shape, part(position).shape[axis]
+        return [holding(node, total + length, last + (position - last) * minimum(length, 1))]
 
     def copy(position: Index, starts: list[Tensor]) -> list[Tensor]:
         x, start = part(position), starts[0].shape[1] if size is None else position * size
-        shape = replaced(first.shape, axis, x.shape[axis])
+        shape = replaced(result.shape, axis, x.shape[axis])
         for mine, wanted in zip(x.shape, shape, strict=True):
-            node.require_equal(mine, wanted, f"its elements differ in shape, other than along axis {axis}")
+            require_joinable(
+                node, x.shape[axis], mine, wanted, f"its elements differ in shape, other than along axis {axis}"
+            )
         axes, i = axes_for(shape)
         node.builder.write([Stage(result, axes, replaced(i, axis, i[axis] + start), x[i], origins=(node.origin,))])
         return [holding(node, start + x.shape[axis]) for _ in starts]
 
-    zero = [holding(node, 0)] if size is None else []
-    total = while_loop(node, sequence.length, zero, measure)[0].shape[1] if size is None else sequence.length * size
-    result = node.new_tensor(replaced(first.shape, axis, total), first.dtype)
-    while_loop(node, sequence.length, zero, copy)
+    if size is None:
+        _, total, place = while_loop(node, sequence.length, [holding(node, 0, 0)], measure)[0].shape
+    else:
+        total, place = sequence.length * size, 0
+    example = part(place)
+    result = node.new_tensor(replaced(example.shape, axis, total), example.dtype)
+    while_loop(node, sequence.length, [holding(node, 0)] if size is None else [], copy)
     return result
 
 
