@@ -107,6 +107,31 @@ def test_a_crash_leaves_the_session_on_onnxruntime(tmp_path):
     wait_until(lambda: is_gone(linker))
 
 
+def test_the_compiler_is_awaited_in_a_way_that_suits_gevent(tmp_path):
+    """gevent makes every socket non-blocking, and lets the program go on only while the thread is in `poll`."""
+    program = f"""
+        import select, socket, threading
+        socket.socket.setblocking = lambda self, _: self.settimeout(0)
+        is_polling, system_poll = threading.Event(), select.poll
+        class Poll:
+            def __init__(self):
+                self.own = system_poll()
+                self.register = self.own.register
+            def poll(self):
+                is_polling.set()
+                self.own.poll()
+                is_polling.clear()
+        select.poll = Poll
+        {PRELUDE}
+        wait_until(lambda: os.path.exists("linking") or "compiling" not in session.fallback_reason)
+        print(is_polling.is_set())
+        open("go", "w").close()
+        wait_until(lambda: "compiling" not in str(session.fallback_reason))
+        print(session.engine)
+    """
+    assert python(tmp_path, program) == ["True", "burnish"]
+
+
 def test_forked_children_switch_too_with_one_compiler_in_all(tmp_path):
     program = f"""{PRELUDE}
         wait_until(lambda: os.path.exists("linking"))

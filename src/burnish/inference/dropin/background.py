@@ -2,24 +2,29 @@
 
 One daemon thread works through the queue. Its worker process dies with the program, however that ends, and holds none
 of the program's files open. The kernels that it had finished stay in the cache for the next start.
+
+Under gevent the thread is a greenlet, and a blocking call would stop the whole program. So it waits only in functions
+that gevent replaces, such as `time.sleep` and `select.poll`.
 """
 
 import fcntl
 import os
 import pickle
+import select
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from multiprocessing.connection import Pipe
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from burnish.errors import BuildError, BurnishError, ModelError
 from burnish.inference.cache.cached_model import COMPILING
@@ -115,7 +120,11 @@ def _claimed(folder: CacheFolder, key: str) -> Iterator[None]:
     """
     folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
     with open(folder.path.parent / "background.lock", "ab", buffering=0) as file:
-        fcntl.lockf(file, fcntl.LOCK_EX, 1, int(key[:7], 16))
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, int(key[:7], 16))
+                break
+            time.sleep(0.1)
         yield
 
 
@@ -130,6 +139,8 @@ def _run_in_worker(job: CompileJob) -> str | None:
             scratch = tempfile.mkdtemp(prefix="burnish-")  # The worker removes it if this process dies.
             stack.callback(shutil.rmtree, scratch, ignore_errors=True)
             connection, theirs = map(stack.enter_context, Pipe())
+            for end in (connection, theirs):  # gevent's sockets start as non-blocking, which a `Connection` cannot be.
+                os.set_blocking(end.fileno(), True)
             worker = subprocess.Popen(
                 [sys.executable, "-P", _WORKER_MAIN, str(theirs.fileno())],
                 stdin=job_file,
@@ -143,10 +154,8 @@ def _run_in_worker(job: CompileJob) -> str | None:
         try:
             niceness = os.getpriority(os.PRIO_PROCESS, 0) + NICENESS
             os.setpriority(os.PRIO_PROCESS, worker.pid, niceness)
-            connection.send((_import_path(), __name__))
-            connection.recv()
-            connection.send((_run_from_stdin, ()))
-            returned, failure = connection.recv()
+            _ask(connection, (_import_path(), __name__))
+            returned, failure = _ask(connection, (_run_from_stdin, ()))
         except (EOFError, ConnectionError, ProcessLookupError):
             status = worker.wait()
             return f"burnish's compiler crashed: {signal.strsignal(-status) if status < 0 else f'status {status}'}"
@@ -156,6 +165,14 @@ def _run_in_worker(job: CompileJob) -> str | None:
             worker.wait()
     result: str | None = failure if returned else f"burnish's compiler crashed: {failure}"
     return result
+
+
+def _ask(connection: Connection, request: object) -> Any:
+    connection.send(request)
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    poller.poll()
+    return connection.recv()
 
 
 def _import_path() -> list[str]:
