@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from guarded import random_scheduler, run_guarded
+from guarded import guarded_session, random_scheduler, run_guarded, run_with_guarded_ports, scheduled_as
 from models import assert_same, check, normal, parse, reference
 
 import burnish
@@ -53,13 +53,55 @@ def test_free_dimensions():
     "form",
     [
         {"attributes": "<strides=[1, 2]>"},
-        {"attributes": "<dilations=[2, 2]>"},
-        {"taps": (3, 2)},
         {"attributes": "<group=2>", "groups": 2},
     ],
 )
 def test_other_convolutions_stay_direct(form):
     assert points(check(residual_block("1, 64, 20, 20", 64, **form), {"x": normal(1, 64, 20, 20)})) == 0
+
+
+# Taps, dilations, and the tile size. Long filters are cut into segments.
+FILTERS = [
+    *(((taps,), (1,), 4) for taps in (2, 3, 4, 5, 7, 9, 11)),
+    *(((taps,), (1,), 2) for taps in (2, 7, 8)),
+    ((2,), (1,), 6),
+    ((3,), (5,), 6),
+    ((7,), (3,), 4),
+    ((1, 7), (1, 1), 4),
+    ((5, 1), (2, 1), 4),
+    ((3, 2), (1, 1), 4),
+    ((3, 3), (2, 3), 2),
+    ((5, 7), (1, 2), 2),
+]
+
+
+def filtered(taps, dilations, shape):
+    pads = [dilation * (count - 1) // 2 for count, dilation in zip(taps, dilations, strict=True)]
+    text = f"""g (float[{shape}] x) => (y) {{
+        r = LeakyRelu(x)  y = Conv<dilations={list(dilations)}, pads={pads * 2}>(r, w, b) }}"""
+    return parse(text, w=normal(19, 17, *taps) / 8, b=normal(19))
+
+
+@pytest.mark.parametrize(("taps", "dilations", "size"), FILTERS)
+def test_any_filter_length_and_dilation(taps, dilations, size):
+    """The second image has a NaN and an infinity, which must reach exactly the sums that contain them."""
+    x = normal(2, 17, *((61,) if len(taps) == 1 else (14, 17)))
+    x[1, 3].flat[9], x[1, 5].flat[-20] = np.nan, np.inf
+    model, plans = filtered(taps, dilations, ", ".join(map(str, x.shape))), []
+    got = run_guarded(model, {"x": x}, scheduled_as({"winograd": size}, plans))
+    assert plans[-1].values["winograd"] == size
+    assert_same(got, reference(model, {"x": x}))
+
+
+@pytest.mark.parametrize("tile_axes", [0, 2])
+def test_a_long_dilated_filter_at_any_length(tile_axes):
+    model, plans = filtered((11,), (3,), "n, 17, length"), []
+    scheduler = scheduled_as({"winograd": 4, "tile_axes": tile_axes, "tile_rows": 3}, plans)
+    session = guarded_session(model, scheduler)
+    assert (plans[-1].values["winograd"], plans[-1].values["tile_axes"]) == (4, tile_axes)
+    for shape in [(1, 17, 1), (2, 17, 12), (1, 17, 13), (3, 17, 100)]:
+        feeds = {"x": normal(*shape)}
+        assert_same(run_with_guarded_ports(session, feeds), reference(model, feeds))
 
 
 def test_exact_keeps_an_infinity_within_its_window():

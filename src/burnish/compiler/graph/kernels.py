@@ -13,7 +13,7 @@ from burnish.compiler.graph.axes import rename_axes
 from burnish.compiler.graph.fusion import is_padding
 from burnish.compiler.graph.patterns import find_convolution, suits_strassen
 from burnish.compiler.graph.rounding import rounding_sensitive
-from burnish.compiler.ir.expr import Fault, Load, Tensor
+from burnish.compiler.ir.expr import Fault, Load, Op, Tensor
 from burnish.compiler.ir.graph import ORDERED_FAMILIES, ControlRegion, External, Graph, Stage, enclosing
 from burnish.compiler.ir.index import MAX_EXTENT, Index, Symbol, nominal, product, terms
 from burnish.compiler.ir.node import Node, find, substitute
@@ -24,6 +24,7 @@ from burnish.compiler.ir.stretching import equal_symbols
 LONGEST_CHAIN = 4
 SMALLEST_LINK_BYTES = 64 * 1024  # a smaller tensor between two stages stays in the cache without tiling
 MOST_CHAIN_WEIGHT_BYTES = 512 * 1024  # every tile reads all of a chain's weights
+MOST_OPERATIONS_IN_PADDING = 6  # as in a LeakyRelu of a sum
 MAX_OFFSET = MAX_EXTENT + 2  # no dimension or loop counter has this bound, so none is mistaken for an offset
 
 
@@ -101,9 +102,13 @@ def _continues(chain: tuple[Stage, ...], stage: Stage, exact: bool, ranks: Mappi
 
 
 def _is_padding_of_convolution(chain: tuple[Stage, ...], stage: Stage) -> bool:
-    """A convolution that suits Winograd's method is chained with its padding, and with nothing else."""
+    """A convolution that suits Winograd's method is chained only with its padding, which may hold an activation."""
     convolution = find_convolution(stage)
-    if convolution is None or len(chain) != 1 or not is_padding(chain[0].body):
+    if convolution is None or len(chain) != 1 or chain[0].family != "map":
+        return False
+    # Patches overlap, so the stage will be computed more than once for each pixel, and written out for each of a patch.
+    body = chain[0].body
+    if not is_padding(body) and (len(convolution.slides) > 1 or len(find(Op, body)) > MOST_OPERATIONS_IN_PADDING):
         return False
     # Winograd's method never stores the padded tensor, so the epilogue must not read it.
     return [load for load in stage.loads if load.tensor is chain[0].output] == [convolution.pixel]

@@ -7,11 +7,14 @@ from burnish.compiler.graph.families import column_axes, contraction_operands
 from burnish.compiler.ir.expr import Load, Lookup
 from burnish.compiler.ir.graph import Stage
 from burnish.compiler.ir.index import (
+    Index,
     Symbol,
     Var,
     extents,
     is_affine,
+    long_division,
     nominal,
+    nonnegative,
     product,
     stride,
 )
@@ -22,43 +25,65 @@ FEWEST_CHANNELS = 8  # with fewer input channels, Winograd's transforms cost mor
 
 
 @dataclass(frozen=True, slots=True)
+class Slide:
+    """One axis along which a filter slides: the input is read at place + tap * dilation."""
+
+    place: Var
+    tap: Var
+    dilation: int
+
+    @property
+    def taps(self) -> int:
+        return nominal(self.tap.extent)
+
+
+@dataclass(frozen=True, slots=True)
 class Convolution:
     """The sum of pixel[*batch, channel, y + dy, x + dx] * weight[channel, dy, dx, column], in any axis order."""
 
     pixel: Load
     weight: Load
     batch: tuple[Var, ...]
-    places: tuple[Var, ...]  # y and x
-    taps: tuple[Var, ...]  # dy and dx
+    slides: tuple[Slide, ...]  # one or two
     channel: Var
     column: Var
 
 
 @lru_cache(maxsize=256)
 def find_convolution(stage: Stage) -> Convolution | None:
-    """Match a flattened 3x3 convolution of stride 1, with constant float32 weights and enough channels."""
-    if stage.family != "contraction" or len(stage.inner_axes) != 3:
+    """Match a flattened convolution of stride 1 along one or two axes, with constant weights and enough channels."""
+    if stage.family != "contraction" or len(stage.inner_axes) not in (2, 3):
         return None
     pixel, weight = contraction_operands(stage)
     columns = column_axes(stage)
     *taps, channel = sorted(stage.inner_axes, key=lambda axis: nominal(axis.extent))
-    if extents(taps) != (3, 3) or not isinstance(pixel, Load) or not isinstance(weight, Load) or len(columns) != 1:
+    if not isinstance(pixel, Load) or not isinstance(weight, Load) or len(columns) != 1:
         return None
     if weight.dtype != FLOAT32 or weight.tensor.role != "constant" or weight.free != {channel, *taps, *columns}:
         return None
-    if contains(Lookup, pixel, weight) or contains(Symbol, weight, channel.extent, columns[0].extent):
+    if contains(Lookup, pixel, weight) or contains(Symbol, weight, *extents((*stage.inner_axes, *columns))):
         return None
-    # y is the output axis that has the same stride in the input as dy, and likewise x.
     (offset,) = pixel.indices
-    places: list[Var] = []
-    for tap in taps:
-        tap_stride = stride(offset, tap)
-        if tap_stride != 0:
-            places += [axis for axis in stage.axes if stride(offset, axis) == tap_stride]
-    if len(set(places)) != 2 or len(places) != 2 or not is_affine(offset) or nominal(channel.extent) < FEWEST_CHANNELS:
+    if not is_affine(offset) or nominal(channel.extent) < FEWEST_CHANNELS:
+        return None
+    slides = tuple(slide for tap in stage.inner_axes if tap in taps and (slide := _slide(stage, offset, tap)))
+    places = {slide.place for slide in slides}
+    if len(places) != len(taps):
         return None
     batch = tuple(axis for axis in stage.axes if axis not in (*places, *columns))
-    return Convolution(pixel, weight, batch, tuple(places), tuple(taps), channel, columns[0])
+    return Convolution(pixel, weight, batch, slides, channel, columns[0])
+
+
+def _slide(stage: Stage, offset: Index, tap: Var) -> Slide | None:
+    """Find the output axis of which `tap` takes a whole number of steps in the input, and the fewest."""
+    slides = []
+    for place in stage.axes:
+        if step := stride(offset, place):
+            dilation, rest = long_division(stride(offset, tap) or 0, step)
+            # A tap that goes beyond the end of the axis moves along another one, such as the rows of an image.
+            if rest == 0 and isinstance(dilation, int) and dilation > 0 and not nonnegative(dilation - place.extent):
+                slides.append(Slide(place, tap, dilation))
+    return min(slides, key=lambda slide: slide.dilation, default=None)
 
 
 # Below these sizes (M, and both N and K), Strassen's extra additions cost more than the product that it saves.

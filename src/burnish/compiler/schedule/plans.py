@@ -108,8 +108,8 @@ def _decide_algorithm(
     stages = kernel.stages
     if kernel.exact:
         return stages, {}
-    if find_convolution(stages[-1]):
-        size = decider.among("winograd", winograd.best_tile(stages, target), (0, 2, 4))
+    if conv := find_convolution(stages[-1]):
+        size = decider.among("winograd", winograd.best_tile(conv, target), (0, *winograd.tilings(conv)))
         return winograd.rewrite(stages, size) if size else (stages, {})
     return strassen.rewrite(stages[0]) if decider.flag("strassen", False) else (stages, {})
 
@@ -119,8 +119,8 @@ def algorithms(kernel: Kernel) -> list[tuple[Stage, ...]]:
     stages = kernel.stages
     if kernel.exact:
         return [stages]
-    if find_convolution(stages[-1]):
-        return [stages, *(winograd.rewrite(stages, size)[0] for size in (2, 4))]
+    if conv := find_convolution(stages[-1]):
+        return [stages, *(winograd.rewrite(stages, size)[0] for size in winograd.tilings(conv))]
     return [stages, strassen.rewrite(stages[0])[0]]
 
 
