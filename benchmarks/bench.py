@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import zoo
 from measure import compile_model
 from suite import MODELS, Feeds
 
@@ -29,6 +30,8 @@ class Bench:
     built: set[Path] = field(default_factory=set)
 
     def model(self, name: str) -> Path:
+        if name in zoo.ZOO:
+            return zoo.fetch(name, self.folder)
         if not (path := self.folder / f"{name}.onnx").exists():
             command = [sys.executable, Path(__file__).with_name("suite.py"), self.folder, name]
             subprocess.run(command, check=True, stdout=sys.stderr)
@@ -60,8 +63,12 @@ class Bench:
         return [name for name in names if name in self.only or not self.only]
 
 
+def milliseconds(time: float) -> str:
+    return f"{time:.1f}" if time >= 1 else f"{time:.3f}"
+
+
 def against(ours: float, *peers: float) -> Row:
-    times = {f"{name} ms": f"{time:.1f}" for name, time in zip(("burnish", *PEERS), (ours, *peers), strict=False)}
+    times = {f"{name} ms": milliseconds(time) for name, time in zip(("burnish", *PEERS), (ours, *peers), strict=False)}
     return times | {"Speed-up": f"{min(peers) / ours:.2f}"}
 
 
@@ -78,7 +85,7 @@ def main(description: str, *tables: Callable[[Bench], Iterator[Row]]) -> None:
     by_name = {table.__name__: table for table in tables}
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--tables", nargs="+", choices=by_name, default=list(by_name))
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=[], metavar="NAME", help="default: all")
+    parser.add_argument("--models", nargs="+", choices=[*MODELS, *zoo.ZOO], default=[], metavar="NAME", help="default: all")
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="keeps the models")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=15)

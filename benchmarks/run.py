@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import zoo
 from bench import Bench, Row, against, main, with_means
 from graphs import GRAPHS
 from measure import compile_model, first_result, paired_speedups
@@ -32,6 +33,13 @@ def suite(bench: Bench) -> Iterator[Row]:
         }
 
     return with_means(map(row, bench.chosen(SUITE)), "Speed-up", "Speed-up on one thread")
+
+
+def applications(bench: Bench) -> Iterator[Row]:
+    """The zoo's float models, with their dimensions free."""
+    names = (name for name in bench.chosen(zoo.ZOO) if name != "word_int8")
+    rows = ({"Model": name} | _against_peers(bench, name, zoo.FEEDS[name](), {}, {}) for name in names)
+    return with_means(rows, "Speed-up")
 
 
 def costs(bench: Bench) -> Iterator[Row]:
@@ -151,4 +159,4 @@ def _generate(engine: str, path: Path, threads: int) -> tuple[list[int], Feeds]:
 
 
 if __name__ == "__main__":
-    main(__doc__, suite, costs, batches, lengths, dynamic, quantised, generation, others, backends, scale)
+    main(__doc__, suite, applications, costs, batches, lengths, dynamic, quantised, generation, others, backends, scale)

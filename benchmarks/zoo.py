@@ -12,6 +12,8 @@ import zipfile
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 
 def from_wheel(requirement: str, member: str, path: Path) -> None:
     """The wheel is read as an archive, so none of its code is installed or run."""
@@ -43,6 +45,54 @@ ZOO = {
     "word_int8": partial(from_wheel, "ddddocr==1.6.1", "ddddocr/common_old.onnx"),
     "piper": partial(from_hub, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
     "kokoro": partial(from_hub, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+}
+
+
+def noise(*shape: int) -> np.ndarray:
+    return np.random.default_rng(shape).standard_normal(shape).astype(np.float32)
+
+
+def page(*shape: int) -> np.ndarray:
+    """Images of a ruled table with a smudge in each cell, from -1 (black) to 1. A decoder finds cells in it, and ends."""
+    y, x = (np.arange(size) * 4 / size % 1 for size in shape[2:])
+    is_rule = (y < 0.02)[:, None] | (x < 0.02)
+    is_word = (abs(y - 0.5) < 0.1)[:, None] & (abs(x - 0.5) < 0.3) & (noise(*shape[2:]) > 0)
+    return np.broadcast_to(np.where(is_rule | is_word, -1, 1), shape).astype(np.float32, order="C")
+
+
+def numbers(below: int, *shape: int) -> np.ndarray:
+    return np.random.default_rng(shape).integers(0, below, shape)
+
+
+def boxes_and_links() -> dict[str, np.ndarray]:
+    widths = {"x": 8, "rf_features": 118, "text_patterns": 40, "image_features": 358}
+    links = {"edge_index": numbers(27, 2, 63), "edge_attr": noise(63, 24), "k": np.array(20)}
+    return {name: abs(noise(27, width)) for name, width in widths.items()} | links | {"batch": np.zeros(27, np.int64)}
+
+
+def phonemes() -> dict[str, np.ndarray]:
+    """Piper's ids alternate with zeros. Its scales of noise are 0, so that the speech has the same length in any engine."""
+    ids = np.where(np.arange(105) % 2, 0, 14 + numbers(25, 1, 105))
+    return {"input": ids, "input_lengths": np.array([105]), "scales": np.float32([0, 1, 0])}
+
+
+# Made-up inputs, of the sizes that the applications use.
+FEEDS = {
+    "ocr_detect": lambda: {"x": page(1, 3, 736, 1312)},
+    "ocr_read": lambda: {"x": page(6, 3, 48, 816)},
+    "ocr_rotate": lambda: {"x": page(6, 3, 48, 192)},
+    "file_type": lambda: {"bytes": numbers(257, 20, 2048).astype(np.int32)},
+    "voice_activity": lambda: {"input": noise(1, 576) / 7, "state": noise(2, 1, 128), "sr": np.array(16000)},
+    "page_layout": lambda: {"image": page(1, 3, 800, 608)},
+    "table_structure": lambda: {"x": page(1, 3, 488, 488)},
+    "page_graph": boxes_and_links,
+    "word_int8": lambda: {"input1": abs(page(1, 1, 64, 170) + 1) / 2},
+    "piper": phonemes,
+    "kokoro": lambda: {
+        "input_ids": np.array([[0, 50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 4, 0]]),  # "Hello world."
+        "style": noise(1, 256) / 10,
+        "speed": np.float32([1]),
+    },
 }
 
 

@@ -15,7 +15,7 @@ from burnish.compiler.ir.expr import Expr, const, op, select, value_of
 from burnish.compiler.ir.index import Index, clamp, minimum
 from burnish.compiler.ir.scalars import FLOAT32, Array
 
-# The positive points, by the count of all points. They are the short binary fractions that amplify rounding errors least.
+# The positive points, by the count of all points. These short binary fractions amplify rounding errors least.
 _POINTS = {3: (0.75,), 4: (1.0,), 5: (0.5, 1.25), 6: (0.625, 1.5), 7: (0.3125, 0.875, 1.625), 8: (0.5, 1.0, 2.0)}
 
 

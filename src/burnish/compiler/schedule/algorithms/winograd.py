@@ -101,7 +101,8 @@ class _TransformedWeights(Recipe):
         return *(each.span for each in self.filters), depth, nominal(conv.column.extent)
 
     def apply(self, weights: Array) -> Array:
-        conv, matrix = self.convolution, np.ones((1, 1, 1))
+        conv = self.convolution
+        matrix: Array = np.ones((1, 1, 1))
         for each, slide in zip(self.filters, conv.slides, strict=True):
             matrix = np.kron(matrix, each.weight_transform(slide.taps))
         axes = (*(slide.tap for slide in conv.slides), conv.channel, conv.column)
