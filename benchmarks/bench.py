@@ -85,7 +85,9 @@ def main(description: str, *tables: Callable[[Bench], Iterator[Row]]) -> None:
     by_name = {table.__name__: table for table in tables}
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--tables", nargs="+", choices=by_name, default=list(by_name))
-    parser.add_argument("--models", nargs="+", choices=[*MODELS, *zoo.ZOO], default=[], metavar="NAME", help="default: all")
+    parser.add_argument(
+        "--models", nargs="+", choices=[*MODELS, *zoo.ZOO], default=[], metavar="NAME", help="default: all"
+    )
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="keeps the models")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=15)
