@@ -48,7 +48,7 @@ def calls_libm():
 def test_a_library_is_aligned_for_16_kb_pages_and_imports_only_what_bionic_has(ndk, tmp_path, monkeypatch, build_func):
     monkeypatch.setenv("CC", "cc")  # for this machine, and so passed over
     burnish.compile(calls_libm(), target="aarch64-android").export_library(tmp_path / "libm1.so", build_func)
-    assert {"pthread_create", "getauxval", "acoshf", "tan"} <= check_elf(tmp_path / "libm1.so")
+    assert {"pthread_create", "getauxval", "acosh", "tan", "fmod"} <= check_elf(tmp_path / "libm1.so")
 
 
 @pytest.mark.parametrize("build_func", ["default", "ndk"])

@@ -16,13 +16,15 @@ from dataclasses import dataclass, field, replace
 
 from burnish.compiler.graph.axes import split_axes
 from burnish.compiler.graph.simplify import definitions, has_nested_divisions
-from burnish.compiler.ir.expr import Expr, Guard, Load, Lookup, Reduce, Tensor
+from burnish.compiler.ir.expr import Expr, Guard, Load, Lookup, Op, Reduce, Tensor
 from burnish.compiler.ir.graph import Family, Graph, Stage
 from burnish.compiler.ir.index import Shape, Var, extents, is_affine, nominal, product
-from burnish.compiler.ir.node import find, substitute
+from burnish.compiler.ir.node import Node, find, substitute
+from burnish.compiler.ir.scalars import TRANSCENDENTALS
 from burnish.compiler.ir.stretching import Stride
 
 MAX_DEPTH = 64  # of a fused expression, since passes recurse over it
+MAX_NESTED_FUNCTIONS = 6  # such as exp and sin, each of which later becomes an expression up to 50 deep
 MAX_STAGES = 96  # fused into one, since each fusion rebuilds the whole expression
 
 
@@ -112,6 +114,8 @@ def _find_use(group: _FusedGroup, producer: Stage, row_extents: Shape | None) ->
         return None
     if len(group.members) >= MAX_STAGES or reader.body.depth + producer.body.depth > MAX_DEPTH:
         return None
+    if (nested := _nested_functions(producer.body)) and nested + _nested_functions(reader.body) > MAX_NESTED_FUNCTIONS:
+        return None
     loads = [load for load in reader.loads if load.tensor is producer.output]
     if len(loads) != 1:
         return None
@@ -136,6 +140,15 @@ def _find_use(group: _FusedGroup, producer: Stage, row_extents: Shape | None) ->
     evaluations = product(unstretched.get(n, n) for n in extents(loops)) if reader.sweep is None else reader.points
     is_once = nominal(evaluations) <= nominal(producer.output.size)
     return _Use(load, is_reduced, is_guarded, row, is_per_row, is_once)
+
+
+def _nested_functions(body: Expr) -> int:
+    """The most transcendental functions on any path through an expression."""
+    counts: dict[object, int] = {}
+    for node in find(Node, body):
+        below = max((counts.get(child, 0) for child in node.children), default=0)
+        counts[node] = below + 1 if isinstance(node, Op) and node.name in TRANSCENDENTALS else below
+    return counts[body]
 
 
 def inline_map(reader: Stage, producer: Stage, use: _Use) -> Stage | None:

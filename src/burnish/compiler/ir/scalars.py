@@ -81,6 +81,10 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "log1p": np.log1p,
     "expm1": np.expm1,
 }
+TRANSCENDENTALS = frozenset(
+    {"pow", "exp", "expm1", "log", "log1p", "erf", "sin", "cos", "tan", "asin", "acos", "atan"}
+    | {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
+)
 COMPARISONS = frozenset({"lt", "le", "eq"})
 
 

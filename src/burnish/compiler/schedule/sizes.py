@@ -2,10 +2,10 @@
 
 from functools import lru_cache
 
-from burnish.compiler.ir.expr import Expr
+from burnish.compiler.ir.expr import Expr, Guard
 from burnish.compiler.ir.graph import Stage
 from burnish.compiler.ir.index import Index
-from burnish.compiler.ir.node import find
+from burnish.compiler.ir.node import walk
 from burnish.compiler.schedule.decisions import Decider
 from burnish.target import Target
 
@@ -28,4 +28,6 @@ def decide_lanes(stage: Stage, target: Target, extent: Index, decider: Decider) 
 
 @lru_cache(maxsize=1024)
 def _widest_float(body: Expr) -> int:
-    return max([4, *(node.dtype.itemsize for node in find(Expr, body) if node.dtype.kind == "f")])
+    """What lies under a guard does not count, since a float32 sine takes float64 there for the rare large angle."""
+    nodes = walk(body, into=lambda node: not isinstance(node, Guard))
+    return max([4, *(node.dtype.itemsize for node in nodes if isinstance(node, Expr) and node.dtype.kind == "f")])
