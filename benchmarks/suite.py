@@ -131,6 +131,20 @@ def published(repository: str, file: str, feeds: Feeds, path: Path) -> None:
     shutil.copyfile(hf_hub_download(repository, file), path)
 
 
+def statically_quantised(source: str, feeds: Feeds, path: Path) -> None:
+    """The QDQ form, as onnxruntime's quantiser writes it: int8, with a scale for each channel of the weights."""
+    from onnxruntime import quantization
+
+    class Calibration(quantization.CalibrationDataReader):
+        batches = iter([feeds])
+
+        def get_next(self):
+            return next(self.batches, None)
+
+    fetch(source, folder := path.parents[1])
+    quantization.quantize_static(folder / f"{source}.onnx", path, Calibration(), per_channel=True)
+
+
 @dataclass(frozen=True)
 class Entry:
     write: Callable[[Feeds, Path], None]
@@ -199,6 +213,7 @@ MODELS = {
     **OTHERS,
     **BATCHED,
     "minilm-int8": Entry(partial(MINILM, "onnx/model_quantized.onnx"), partial(tokens, 128), MINILM_DIMS),
+    "resnet50-int8": Entry(partial(statically_quantised, "resnet50"), IMAGE),
     "distilgpt2-cache": Entry(
         partial(GENERATOR, "distilbert/distilgpt2", call=with_cache, free=FREE_CACHE),
         lambda: tokens(3, types=False) | {"attention_mask": np.ones((1, 8), np.int64)} | past(5),
@@ -217,5 +232,6 @@ def fetch(name: str, folder: Path) -> None:
 
 if __name__ == "__main__":
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     for model in sys.argv[2:] or MODELS:
         fetch(model, Path(sys.argv[1]))

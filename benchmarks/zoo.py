@@ -53,7 +53,7 @@ def noise(*shape: int) -> np.ndarray:
 
 
 def page(*shape: int) -> np.ndarray:
-    """Images of a ruled table with a smudge in each cell, from -1 (black) to 1. A decoder finds cells in it, and ends."""
+    """Images of a ruled table with a smudge in each cell, from -1 (black) to 1, in which a decoder finds cells."""
     y, x = (np.arange(size) * 4 / size % 1 for size in shape[2:])
     is_rule = (y < 0.02)[:, None] | (x < 0.02)
     is_word = (abs(y - 0.5) < 0.1)[:, None] & (abs(x - 0.5) < 0.3) & (noise(*shape[2:]) > 0)
@@ -71,7 +71,7 @@ def boxes_and_links() -> dict[str, np.ndarray]:
 
 
 def phonemes() -> dict[str, np.ndarray]:
-    """Piper's ids alternate with zeros. Its scales of noise are 0, so that the speech has the same length in any engine."""
+    """Piper's ids alternate with zeros. Without noise, the speech has the same length in every engine."""
     ids = np.where(np.arange(105) % 2, 0, 14 + numbers(25, 1, 105))
     return {"input": ids, "input_lengths": np.array([105]), "scales": np.float32([0, 1, 0])}
 

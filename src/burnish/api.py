@@ -32,6 +32,7 @@ def compile(
     records: Location | Sequence[Location] | None = None,
     hub: Location | None = None,
     backends: "BackendsLike" = "native",
+    precision: str = "float32",
 ) -> CompiledModel:
     """Compile an ONNX model, given as a path, bytes or a ModelProto.
 
@@ -42,11 +43,12 @@ def compile(
         threads: The count to schedule for, and the sessions' default. Default: the usable cores.
         name: The prefix of every exported C symbol.
         custom_ops: The user's operators, by "domain.OpType", written with `burnish.expr`.
-        exact: Computes convolutions and products as direct sums, without Winograd's or Strassen's method.
+        exact: Computes convolutions and products as direct sums that keep subnormal numbers.
         db: The tuning database, or "NONE". Default: the user's.
         records: Record files, which are searched after the database.
         hub: The folder or URL of pre-tuned records, or "NONE". Default: those that come with burnish.
         backends: In order of priority: as in "dnnl,c,native", or a list of names and `burnish.backends.Backend`s.
+        precision: "bf16" rounds the operands of products with weights to bfloat16. The target must have that.
     """
     from burnish.compiler.pipeline import compile_model
 
@@ -62,6 +64,7 @@ def compile(
         records=records,
         hub=hub,
         backends=backends,
+        precision=precision,
     )
     return CompiledModel(compile_model(model, options))
 

@@ -29,6 +29,7 @@ class Options:
     records: Sequence[Location] = ()
     hub: Location | None = None
     backends: object = "native"
+    precision: str = "float32"
     values: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # inputs to compile in as constants
 
     @classmethod

@@ -16,13 +16,14 @@ needs_clang = needs("clang", "lld")
 
 # Add a name only if Bionic's symbol map (libc.map.txt, libm.map.txt) has it, and not as introduced after 21.
 _LIBC = """
-    __errno __sched_cpucount __stack_chk_fail __stack_chk_guard _exit abort alarm atoi atol calloc clock_gettime close
-    exit fclose fflush fgets fopen fork fprintf fputs fread free fscanf fseek fstat ftell fwrite getauxval getenv
-    getpagesize getpid kill madvise malloc memcmp memcpy memmove memset mmap mprotect munmap nanosleep open pipe
-    posix_memalign printf pthread_atfork pthread_cond_broadcast pthread_cond_destroy pthread_cond_init pthread_cond_wait
-    pthread_create pthread_join pthread_mutex_destroy pthread_mutex_init pthread_mutex_lock pthread_mutex_unlock
-    pthread_once pthread_sigmask puts qsort read realloc sched_getaffinity sched_yield sigaction sigfillset snprintf
-    sscanf strchr strcmp strcpy strcspn strerror strlen strncmp strstr strtol strtoll sysconf vsnprintf waitpid write"""
+    __errno __sched_cpucount __stack_chk_fail __stack_chk_guard _exit abort alarm atoi atol calloc clock_gettime
+    close exit fclose fflush fgets fopen fork fprintf fputs fread free fscanf fseek fstat ftell fwrite getauxval
+    getenv getpagesize getpid kill madvise malloc memcmp memcpy memmove memset mmap mprotect munmap nanosleep open
+    pipe posix_memalign printf pthread_atfork pthread_cond_broadcast pthread_cond_destroy pthread_cond_init
+    pthread_cond_wait pthread_create pthread_join pthread_mutex_destroy pthread_mutex_init pthread_mutex_lock
+    pthread_mutex_timedlock pthread_mutex_unlock pthread_once pthread_sigmask puts qsort read realloc
+    sched_getaffinity sched_yield sigaction sigfillset snprintf sscanf strchr strcmp strcpy strcspn strerror strlen
+    strncmp strstr strtol strtoll sysconf vsnprintf waitpid write"""
 _LIBM = """
     acos acosh asin asinh atan atanh ceil cos cosh erf exp exp2 expm1 floor fma fmod log log1p pow rint sin sincos sinh
     sqrt tan tanh"""

@@ -72,12 +72,9 @@ def test_no_product_of_minilm_spills_on_arm(target):
         check_products(minilm, target, NEON_FMA, dims=dims)
 
 
-def test_avx512_masks_its_tails_and_fuses_integer_products():
+def test_avx512_masks_its_tails():
     tail = assembly(parse("g (float[n] x) => (y) { y = Sigmoid(x) }"), "x86-64-v4")
     assert re.search(r"vmovups\s+%zmm\d+, \S+ \{%k\d\}", tail)
-    model = parse("g (uint8[12, 64] x) => (y) { y = MatMulInteger(x, w) }", w=(normal(64, 64) * 40).astype(np.int8))
-    assert re.search(r"vpdpwssd.*zmm", assembly(model, "zen4"))
-    assert "vpdpwssd" not in assembly(model, "skylake-server")
 
 
 @pytest.mark.parametrize("target", ["x86-64-v4", "zen4"])

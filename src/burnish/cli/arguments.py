@@ -41,7 +41,10 @@ _COMPILER_FLAGS = (
         "--threads", type=click.IntRange(min=1), metavar="N", help="Threads to use. Default: the usable cores."
     ),
     click.option("--name", default="model", help="The prefix of every exported C symbol."),
-    click.option("--exact", is_flag=True, help="Only direct sums: no Winograd or Strassen."),
+    click.option("--exact", is_flag=True, help="Only direct sums, which keep subnormal numbers."),
+    click.option(
+        "--precision", default="float32", metavar="float32|bf16", help="Of the operands of products with weights."
+    ),
     click.option("--db", metavar="FILE|NONE", help="The tuning database. Default: yours."),
     click.option("--records", multiple=True, metavar="FILE", help="Extra record files."),
     click.option("--hub", metavar="LOCATION|NONE", help="Pre-tuned records. Default: the bundled hub."),
@@ -64,7 +67,7 @@ def compiler_flags(command: Callable[..., None]) -> Callable[..., None]:
         dims = _parse_assignments("--dim", dim, "[0-9]+(:[0-9]+)?", "NAME=N or NAME=LO:HI")
         bounds = {name: (sizes[0], sizes[-1]) for name, sizes in dims.items()}
         shapes = _parse_assignments("--shape", shape, "([0-9]+(x[0-9]+)*)?", "INPUT=1x3x224x224")
-        fields = ("target", "threads", "name", "exact", "db", "records", "hub", "backends")
+        fields = ("target", "threads", "name", "exact", "precision", "db", "records", "hub", "backends")
         options = Options(bounds, shapes, **{field: values.pop(field) for field in fields})
         command(options=options, **values)
 

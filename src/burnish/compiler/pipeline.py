@@ -39,6 +39,7 @@ from burnish.records.regions import lookup_veto
 from burnish.records.sources import Sources
 from burnish.runtime.session import check_threads
 from burnish.target import Target, find_target
+from burnish.target.precision import at_precision
 
 
 @dataclass
@@ -53,7 +54,7 @@ class Compilation:
 
     @cached_property
     def target(self) -> Target:
-        return self.given_target or target_of(self.options)
+        return at_precision(self.given_target, self.options.precision) if self.given_target else target_of(self.options)
 
     @cached_property
     def sources(self) -> Sources:
@@ -174,7 +175,7 @@ def target_of(options: Options) -> Target:
         raise OptionError(cause, fix="use a letter, then letters, digits or _")
     if options.name.split("_")[0] == "brt":
         raise OptionError(f"the name {options.name!r} is kept for the runtime's symbols", fix="choose another")
-    return find_target(options.target, check_threads(options.threads))
+    return at_precision(find_target(options.target, check_threads(options.threads)), options.precision)
 
 
 def ir_after(names: Collection[str], model: ModelSource, options: Options) -> dict[str, str]:

@@ -61,6 +61,7 @@ class InferenceSession:
         disabled_optimizers: Iterable[str] | None = None,
         custom_ops: Mapping[str, Any] | None = None,
         exact: bool = False,
+        precision: str = "float32",
         **kwargs: Any,  # As in onnxruntime, unknown keywords are ignored.
     ) -> None:
         settings = copy_options(sess_options)
@@ -78,7 +79,8 @@ class InferenceSession:
         self._profiling_start_time_ns = self._run_trace.start_ns if self._run_trace else 0
 
         dims = settings.dimension_overrides
-        options = Options(dims, threads=thread_count(settings), custom_ops=custom_ops or {}, exact=bool(exact))
+        threads = thread_count(settings)
+        options = Options(dims, threads=threads, custom_ops=custom_ops or {}, exact=bool(exact), precision=precision)
         with self._traced("session_initialization"):
             self._variants = self._open_variants(_with_data_folder(path_or_bytes, settings), options)
         self._sess = Runner(self._variants, dims)

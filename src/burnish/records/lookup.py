@@ -13,11 +13,14 @@ from burnish.target import Target
 # A schedule for other sizes is adapted only if it gained this much, plus as much again for each doubling of a size.
 LEAST_GAIN = 0.05
 
+# A contraction's decisions that came with code revision 3, each with the option that older code always took.
+_BEFORE_REVISION_3 = {"lanes": max, "pairing": min, "segment": min}
+
 
 def lookup_schedule(sources: Sources, kernel: Kernel, target: Target) -> Plan:
     key = describe_cpu(target), target.threads, describe(kernel)
     for found in sources.find(*key):
-        if plan := fitted(kernel, target, found.record.schedule):
+        if plan := fitted(kernel, target, found.record.schedule, is_old=found.record.revision < 3):
             return replace(plan, source=found.source)
     default = default_plan(kernel, target)
     for found in sources.similar(*key):
@@ -27,12 +30,19 @@ def lookup_schedule(sources: Sources, kernel: Kernel, target: Target) -> Plan:
     return default
 
 
-def fitted(kernel: Kernel, target: Target, schedule: Decisions) -> Plan | None:
+def fitted(kernel: Kernel, target: Target, schedule: Decisions, *, is_old: bool = False) -> Plan | None:
     """Return the plan for `schedule`, or None if the kernel lacks one of its decisions or forbids a value.
 
-    Decisions that it leaves out get their defaults.
+    Decisions that it leaves out get their defaults. But if it `is_old`, it keeps the code that it was measured with.
     """
-    plan = make_plan(kernel, target, following(schedule))
+    follow = following(schedule)
+
+    def pick(name: str, default: int, options: tuple[int, ...]) -> int:
+        if is_old and name.startswith("contraction") and (own := name.partition(".")[2]) in _BEFORE_REVISION_3:
+            return _BEFORE_REVISION_3[own](options)
+        return follow(name, default, options)
+
+    plan = make_plan(kernel, target, pick)
     return plan if schedule.items() <= plan.values.items() else None
 
 

@@ -10,7 +10,7 @@ _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 # Features that are used wherever a CPU has them, and do not change the target's name. They speed up integer products.
-EXTRAS = ("avxvnni", "avx512vnni")
+EXTRAS = ("avxvnni", "avx512vnni", "dotprod", "i8mm")
 
 # For one triple, a CPU that has a preset's features can also run code for the presets before it.
 PRESETS = {
@@ -80,7 +80,7 @@ def _cpus() -> dict[str, Target]:
     return cpus
 
 
-CPUS = _cpus()  # Each matches what `native` gives on that CPU, so the two share tuning records.
+CPUS = _cpus()  # Each has the name that `native` gives on that CPU, so the two share tuning records.
 PRODUCTS = tuple(_PRODUCTS)
 
 

@@ -26,6 +26,7 @@ FEATURES: dict[str, dict[str, tuple[str, ...]]] = {
         "avx512vl": ("avx512f",),
         "avxvnni": ("avx2",),
         "avx512vnni": ("avx512f",),
+        "avx512bf16": ("avx512bw",),
     },
     "aarch64": {
         "neon": (),
@@ -64,6 +65,22 @@ class Target:
     def has_memory_operands(self) -> bool:
         """Whether arithmetic instructions can take an operand from memory, and so need no register for it."""
         return self.architecture == "x86_64"
+
+    @property
+    def multiplies_bytes(self) -> bool:
+        """Whether one instruction adds the products of unsigned and signed bytes to a whole vector of sums."""
+        vnni = "avx512vnni" if self.vector_bytes == 64 else "avxvnni"
+        return vnni in self.features or "i8mm" in self.features
+
+    @property
+    def splits_vectors(self) -> bool:
+        """Whether the CPU runs a vector in two halves, so that vectors of half the width are as fast."""
+        return self.cpu == "znver4" and self.vector_bytes == 64
+
+    @property
+    def adds_beside_fma(self) -> bool:
+        """Whether moving work from the FMA units to the adders is known to pay. It needs 32 registers to."""
+        return self.cpu == "znver4" and self.registers == 32
 
     def lanes(self, item_bytes: int) -> int:
         return self.vector_bytes // item_bytes

@@ -17,6 +17,7 @@ from burnish.options import Options
 from burnish.target import Target, runs_here
 from burnish.target.host import this_cpu
 from burnish.target.matching import mismatch, other_cpu
+from burnish.target.precision import at_precision
 from burnish.tuning.workers.builder import LocalBuilder
 from burnish.tuning.workers.device import DeviceRunner
 from burnish.tuning.workers.jobs import Builder, Runner
@@ -72,7 +73,8 @@ class SetupOptions:
             if isinstance(runner, DeviceRunner):
                 cpu = runner.device.cpu
                 make_timed_model, timing_mismatch = partial(TimedDeviceModel, runner.device), ""
-                target, option = cpu.target(option, options.threads), cpu.expand_native(option)
+                target = at_precision(cpu.target(option, options.threads), options.precision)
+                option = cpu.expand_native(option)
                 runner.check_target(target)
             elif runner is None:
                 if obstacle := _why_not_timeable(target) or _why_wrong_cpu(target):

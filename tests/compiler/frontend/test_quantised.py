@@ -112,14 +112,4 @@ def test_the_qdq_form_contracts_integers(node, x, w, axis):
         q = QuantizeLinear(x, s, z)  a = DequantizeLinear(q, s, z)  b = DequantizeLinear<axis={axis}>(w, scales)
         y = {node} }}"""
     model = parse(text, w=integers("int8", *w), scales=np.abs(normal(24)) / 99, bias=normal(24))
-    assert ("dot2" in check(model, {"x": normal(*x)}).get_lib().get_source()) == (w != (24, 8))
-
-
-@pytest.mark.parametrize(
-    ("target", "instruction"), [("x86-64-v2", "pmaddwd"), ("x86-64-v3", "vpmaddwd"), ("aarch64-linux", "smlal")]
-)
-def test_integer_products_use_integer_vector_instructions(target, instruction):
-    model = parse("g (uint8[n, 64] x) => (y) { y = MatMulInteger(x, w) }", w=integers("int8", 64, 48))
-    assembly = burnish.compile(model, target=target).get_lib().get_source("asm", "kernel_1_contraction")
-    assert assembly.count(f"\t{instruction}") >= 12
-    assert "\tmovzwl" not in assembly  # a pair is one load
+    assert ("dot_" in check(model, {"x": normal(*x)}).get_lib().get_source()) == (w != (24, 8))

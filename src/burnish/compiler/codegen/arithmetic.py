@@ -1,8 +1,11 @@
 """The LLVM instructions for each scalar operation and conversion. None of them can trap, and none uses fast-math."""
 
+import platform
+
+from burnish.compiler.codegen.dots import dot, pack
 from burnish.compiler.codegen.halves import narrow, widen
 from burnish.compiler.codegen.writer import LlvmValue, Writer, literal
-from burnish.compiler.ir.scalars import BOOL, FLOAT32, HALVES, INT16, INT32, INT64, DType
+from burnish.compiler.ir.scalars import BOOL, DOT_ELEMENTS, FLOAT32, HALVES, INT32, INT64, DType
 
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem"}
 _FLOAT_COMPARISONS = {"lt": "olt", "le": "ole", "eq": "oeq"}
@@ -14,6 +17,8 @@ _FLOAT_INTRINSICS = {"abs": "fabs", "round": "rint", "fma": "fmuladd"} | {
 def operate(out: Writer, name: str, *operands: LlvmValue) -> LlvmValue:
     if name == "select":
         return out.select(*operands)
+    if name in DOT_ELEMENTS:
+        return dot(out, name, *out.matched(*operands))
     if operands[0].dtype.kind == "f":
         return _on_floats(out, name, *out.matched(*operands))
     return _on_integers(out, name, *out.matched(*operands))
@@ -30,6 +35,8 @@ def _on_floats(out: Writer, name: str, *operands: LlvmValue) -> LlvmValue:
     match name:
         case "neg":
             return out.like(f"fneg {a}", a)
+        case "fma_in_place":
+            return _fma_in_place(out, *operands)
         case "larger":
             return out.select(out.compare("fcmp ogt", *operands), *operands)
         case "max" | "min":
@@ -41,6 +48,17 @@ def _on_floats(out: Writer, name: str, *operands: LlvmValue) -> LlvmValue:
     # Everything else is a call to libm for each lane.
     function = f"{name}f" if a.dtype.itemsize == 4 else name
     return out.gather([out.call(function, *(out.extract(x, lane) for x in operands)) for lane in range(a.lanes)])
+
+
+def _fma_in_place(out: Writer, a: LlvmValue, b: LlvmValue, total: LlvmValue) -> LlvmValue:
+    """If the factors are not needed again, LLVM puts the result in one of their registers, and then copies and spills.
+
+    Inline assembly prevents that. llvmlite can assemble only for the architecture that it runs on.
+    """
+    fills_register = {8: "fma", 16: "avx512f"}.get(a.lanes) in out.features
+    if not fills_register or platform.machine() != "x86_64":
+        return out.intrinsic("fmuladd", a, b, total)
+    return out.like(f'call {a.type} asm "vfmadd231ps $2, $1, $0", "=v,v,v,0"({a}, {b}, {total}) nounwind readnone', a)
 
 
 def _on_integers(out: Writer, name: str, *operands: LlvmValue) -> LlvmValue:
@@ -55,10 +73,8 @@ def _on_integers(out: Writer, name: str, *operands: LlvmValue) -> LlvmValue:
             return out.binary(name, a, b)
         case "fma":
             return out.binary("add", out.binary("mul", a, operands[1]), b)
-        case "pair":
-            return out.binary("or", out.binary("and", a, number(0xFFFF)), out.binary("shl", b, number(16)))
-        case "dot2":
-            return _dot2(out, a, b)
+        case "pack":
+            return pack(out, *operands)
         case "lt" | "le" | "eq":
             return out.compare("icmp eq" if name == "eq" else f"icmp {sign}{name}", a, b)
         case "max" | "min" | "larger":
@@ -79,26 +95,6 @@ def _on_integers(out: Writer, name: str, *operands: LlvmValue) -> LlvmValue:
             result = out.binary(f"{sign}{name}", a, out.select(avoided, number(1), b))
             return out.select(flips, out.binary("sub", number(0), result), result)
     raise AssertionError(name)
-
-
-_PMADDWD = {4: ("x86_64", "sse2.pmadd.wd"), 8: ("avx2", "avx2.pmadd.wd"), 16: ("avx512bw", "avx512.pmaddw.d.512")}
-
-
-def _dot2(out: Writer, a: LlvmValue, b: LlvmValue) -> LlvmValue:
-    """Multiply pairs of int16 and add the two products: one pmaddwd on x86, and two multiplications elsewhere."""
-    feature, name = _PMADDWD.get(a.lanes, ("", ""))
-    if feature in out.features:
-        pairs = [out.value(f"bitcast {x} to <{2 * a.lanes} x i16>", INT16, 2 * a.lanes) for x in (a, b)]
-        head = out.declare(a.type, f"llvm.x86.{name}", [pair.type for pair in pairs])
-        return out.like(f"{head}({pairs[0]}, {pairs[1]})", a)
-
-    def times(shift: int) -> LlvmValue:
-        x, y = (convert(out, out.binary("lshr", each, literal(shift, INT32)), INT16) for each in (a, b))
-        if "neon" in out.features and a.lanes == 4:  # left to itself, LLVM widens first and multiplies in 32 bits
-            return out.like(f"{out.declare(a.type, 'llvm.aarch64.neon.smull.v4i32', [x.type, y.type])}({x}, {y})", a)
-        return out.binary("mul", convert(out, x, INT32), convert(out, y, INT32))
-
-    return out.binary("add", times(0), times(16))
 
 
 def convert(out: Writer, value: LlvmValue, dtype: DType) -> LlvmValue:

@@ -1,6 +1,6 @@
 """LLVM IR for expressions, indices and memory accesses. Under a vector condition, accesses are masked."""
 
-from collections.abc import Hashable, Iterator, Mapping, Set
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from functools import partial, reduce
 from itertools import groupby
@@ -24,7 +24,7 @@ from burnish.compiler.ir.index import (
 )
 from burnish.compiler.ir.loops import Across, Local, Shuffle
 from burnish.compiler.ir.node import Node
-from burnish.compiler.ir.scalars import BOOL, INT16, INT32, INT64, UINT8, DType
+from burnish.compiler.ir.scalars import BOOL, INT32, INT64, UINT8, DType
 
 READ_ONLY = ", !invariant.load !{}"
 
@@ -45,6 +45,19 @@ def _split_lanes(index: Index) -> tuple[Index, Index] | None:
     if (step := stride(index, lane)) is None:
         return None
     return from_terms({atoms: factor for atoms, factor in terms(index).items() if lane not in atoms}), step
+
+
+def _first_of_word(elements: Sequence[Node]) -> Load | None:
+    """Return the first load, if the elements are the widened bits of adjacent loads that fill 32 bits."""
+    loads = []
+    for element in elements:
+        while isinstance(element, Cast) and (element.keep_bits or element.operand.dtype.kind in "iu"):
+            element = element.operand
+        loads.append(element)
+    first = loads[0]
+    if not isinstance(first, Load) or first.dtype.itemsize * len(loads) != INT32.itemsize:
+        return None
+    return first if loads == [first.tensor[first.indices[0] + step] for step in range(len(loads))] else None
 
 
 class Expressions:
@@ -139,10 +152,10 @@ class Expressions:
         match node:
             case Const():
                 return literal(node.value, node.dtype)
-            case Op("pair", (Cast(Load(tensor, (low,))), Cast(Load(other, (high,))))) if (
-                tensor is other and tensor.dtype == INT16 and high - low == 1 and node.lanes == 1
-            ):  # two adjacent int16 are one 32-bit load, which LLVM itself finds only at some addresses
-                return self._read(tensor, f"load i32, {self.address(tensor, low)}, align 2", literal(0, INT32))
+            case Op("pack", elements) if node.lanes == 1 and (first := _first_of_word(elements)) is not None:
+                # Adjacent elements are one 32-bit load, which LLVM itself finds only at some addresses.
+                address = self.address(first.tensor, first.indices[0])
+                return self._read(first.tensor, f"load i32, {address}, align 1", literal(0, INT32))
             case Op(name, operands):
                 return operate(out, name, *map(value, operands))
             case Local():
@@ -269,7 +282,7 @@ class Expressions:
                 culprit = out.select(out.extract(lanes, lane), out.extract(found, lane), culprit)
             out.emit(f"store {culprit}, ptr %detail")
             out.emit(f"store {extent}, ptr {out.name('getelementptr i64, ptr %detail, i64 1')}")
-            out.emit(f"ret i32 {int(fault.message) + 1}")
+            out.leave(literal(int(fault.message) + 1, INT32))
         out.start(proceed)
         out.mark_checked()
 

@@ -13,6 +13,8 @@ from burnish.compiler.ir.loops import Assign, Block, For, Function, If, Let, Pre
 from burnish.compiler.ir.scalars import INT32, INT64
 from burnish.target import Target
 
+_FLUSHING_MODES = 0x8040  # bits of x86's MXCSR register
+
 
 @dataclass(frozen=True, slots=True)
 class Definition:
@@ -78,12 +80,25 @@ def _emit_function(name: str, function: Function, symbols: tuple[Symbol, ...], t
         code.define(symbol, LlvmValue(element("%dims", "i64", n), INT64))
     for tensor, offset in zip(function.scratch, function.scratch_offsets, strict=False):
         pointers[tensor] = out.name(f"getelementptr i8, ptr %scratch, {code.evaluate(offset)}")
+    if function.flushes and target.architecture == "x86_64":  # Arm's cores take subnormals at full speed
+        _flush_until_return(out)
     _emit_loop(
         code, function.task, LlvmValue("%begin", INT64), LlvmValue("%end", INT64), function.body, may_be_empty=True
     )
-    out.emit("ret i32 0")
+    out.leave(literal(0, INT32))
     parameters = "ptr %arguments, ptr %dims, i64 %begin, i64 %end, ptr noalias %scratch, ptr %detail"
     return Definition(name, f"define hidden i32 @{name}({parameters}) #0 {{\n{out.text()}\n}}", tuple(out.declarations))
+
+
+def _flush_until_return(out: Writer) -> None:
+    """Set the thread's flush-to-zero and denormals-are-zero modes, and have every return restore them."""
+    before, wanted = out.allocate("i32"), out.allocate("i32")
+    read, write = (out.declare("void", f"llvm.x86.sse.{name}", ["ptr"]) for name in ("stmxcsr", "ldmxcsr"))
+    out.emit(f"{read}(ptr {before})")
+    mode = out.value(f"load i32, ptr {before}", INT32, reach=Reach.NOWHERE)
+    out.emit(f"store {out.binary('or', mode, literal(_FLUSHING_MODES, INT32))}, ptr {wanted}")
+    out.emit(f"{write}(ptr {wanted})")
+    out.before_return.append(f"{write}(ptr {before})")
 
 
 def _emit_loop(
@@ -151,5 +166,5 @@ def _emit_run(code: Expressions, run: Run) -> None:
     stop, proceed = out.label("fault"), out.label("ran")
     out.branch(out.compare("icmp ne", status, literal(0, INT32)), stop, proceed)
     out.start(stop)
-    out.emit(f"ret {status}")
+    out.leave(status)
     out.start(proceed)

@@ -21,6 +21,7 @@ def _optimised(source: str, architecture: str, features: Sequence[str]) -> Itera
     with _llvm, binding.create_context() as context, binding.parse_assembly(source, context) as module:
         binding.initialize_all_targets()
         binding.initialize_all_asmprinters()
+        binding.initialize_native_asmparser()
         machine = binding.Target.from_triple(module.triple).create_target_machine(
             cpu=_BASELINE_CPUS[architecture],
             features=",".join(f"+{feature}" for feature in features),

@@ -102,6 +102,7 @@ class Writer:
         self.function = function
         self.features = features  # the target's features, and the name of its architecture
         self.declarations: dict[str, None] = {}
+        self.before_return: list[str] = []  # instructions that precede every return
         self.block = "entry"
         self._allocations: list[str] = []
         # The text is in pieces, so that a hoisted instruction can be appended to an earlier one.
@@ -192,6 +193,10 @@ class Writer:
     def start(self, label: str) -> None:
         self._pieces[-1].append(f"{label}:")
         self.block = label
+
+    def leave(self, result: LlvmValue) -> None:
+        for instruction in (*self.before_return, f"ret {result}"):
+            self.emit(instruction)
 
     def jump(self, label: str) -> None:
         self.emit(f"br label %{label}")

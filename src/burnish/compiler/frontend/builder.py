@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from itertools import count, product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,11 +30,19 @@ FOLDING_WORK = 1 << 24  # the most terms that a folded reduction may have
 SHAPE_LIKE = 64  # elements: a tensor up to this size is evaluated symbolically
 
 
+class Quantised(NamedTuple):
+    values: Tensor
+    zero: Tensor | None
+    scale: Tensor
+
+
 class GraphBuilder:
-    def __init__(self) -> None:
+    def __init__(self, precision: str = "float32") -> None:
+        self.precision = precision  # of the operands of products with weights
         self.inputs: tuple[Port, ...] = ()
         self.region: ControlRegion | None = None  # of the stages being added
-        self.quantised: dict[Tensor, tuple[Tensor, Tensor]] = {}  # a dequantised tensor's integers and scale
+        self.quantised: dict[Tensor, Quantised] = {}  # for a dequantised tensor, what it was made from
+        self.unsigned: dict[Tensor, Tensor] = {}  # for an int8 tensor, the uint8 one that is 128 more, if there is one
         self.stages: list[Stage] = []
         self.constants = Constants()
         self.checks: list[DimensionCheck] = []
@@ -160,9 +169,10 @@ class GraphBuilder:
         inputs = {tensor for stage in stages for tensor in stage.inputs}
         if any(tensor.role != "constant" for tensor in inputs) or not isinstance(output.size, int):
             return False
+        most_work = max(FOLDING_WORK, sum(nominal(tensor.size) for tensor in inputs))  # one pass over them is fine
         for stage in stages:
             work = size_of(extents(stage.axes + stage.inner_axes))
-            if find(Symbol, work, *stage.parts) or (stage.inner_axes and nominal(work) > FOLDING_WORK):
+            if find(Symbol, work, *stage.parts) or (stage.inner_axes and nominal(work) > most_work):
                 return False
         return output.size <= max(SMALL_CONSTANT, sum(nominal(tensor.size) for tensor in inputs))
 

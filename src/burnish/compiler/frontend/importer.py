@@ -25,7 +25,7 @@ _ONLY_TENSORS = "a model's own inputs and outputs must be tensors, not sequences
 def import_model(file: ModelFile, options: Options, custom: Mapping[str, Definition]) -> Graph:
     """Return the model as a graph of stages. `custom` has the definitions of the user's own operators."""
     graph = file.proto.graph
-    importer = NodeImporter(file, custom)
+    importer = NodeImporter(file, custom, options.precision)
     builder = importer.builder
     check_size_and_support(graph.node, importer.functions, importer.is_supported)
     scope = Scope(standard_opset(file.proto.opset_import), {tensor.name: tensor for tensor in graph.initializer})

@@ -24,7 +24,6 @@ from burnish.compiler.ir.index import (
     product,
     stride,
     unflatten,
-    within,
 )
 from burnish.compiler.ir.node import find, free_in, substitute
 
@@ -129,6 +128,8 @@ def _links(reader: Stage, tensor: Tensor, outer: tuple[Var, ...]) -> Iterator[tu
     """
     row = reader.axes[len(outer)]
     loads = [load for load in reader.loads if load.tensor is tensor]
+    if not loads or any(_is_guarded_along(reader, load, outer) for load in loads):
+        return
     offsets = [_guarded_offset(reader, load, row) for load in loads]
     sizes = (stride(offsets[0], axis) for axis in (row, *reader.inner_axes))
     for size in dict.fromkeys(size for size in sizes if size and nominal(size) > 0):
@@ -138,25 +139,27 @@ def _links(reader: Stage, tensor: Tensor, outer: tuple[Var, ...]) -> Iterator[tu
         if misfit != 0 or not isinstance(step, int) or step <= 0:
             continue
         halos = [_ends(place - step * row, outer) for place in places]
-        if all(halos) and all(_keeps_to_own_rows(reader, load, outer, rows * size) for load in loads):
+        if all(halos):
             ends = [end for halo in halos for end in halo]
             yield ChainLink(step, min(ends), max(ends) - min(ends) + 1, size), rows
 
 
-def _keeps_to_own_rows(reader: Stage, load: Load, outer: tuple[Var, ...], size: Index) -> bool:
-    """Whether the load stays among the `size` elements that belong to the reader's place on the outer axes.
+def _is_guarded_along(reader: Stage, load: Load, outer: tuple[Var, ...]) -> bool:
+    """Whether a guard of the load depends on an outer axis, as that of a window does which slides along one.
 
-    A tile holds no others. So a window that slides along an outer axis as well as along the row rules the tiling out.
+    A tile holds only the rows of its own place on those axes. Without such a guard a load keeps to them, or else it
+    would leave the tensor at the first place or the last.
     """
-    return not outer or within(_guarded_offset(reader, load) - flatten(outer, extents(outer)) * size, size)
+    guards = (guard for guard in find(Guard, reader.body) if load in find(Load, guard.value))
+    return any(not guard.condition.free.isdisjoint(outer) for guard in guards)
 
 
-def _guarded_offset(stage: Stage, load: Load, row: Var | None = None) -> Index:
+def _guarded_offset(stage: Stage, load: Load, row: Var) -> Index:
     """Return the load's offset, with each index that a guard bounds replaced by a variable of that range.
 
         x[w*row + j - 1] if 0 <= j - 1 < w    becomes    x[w*row + g] for g < w
 
-    Otherwise the padding at the ends of a row would seem to read the neighbouring rows. A guard on `row` is left alone.
+    Otherwise the padding at the ends of a row would seem to read the neighbouring rows.
     """
     (offset,) = load.indices
     for number, guard in enumerate(find(Guard, stage.body)):

@@ -15,6 +15,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from burnish.compiler.graph.axes import split_axes
+from burnish.compiler.graph.families import column_axes
 from burnish.compiler.graph.simplify import definitions, has_nested_divisions
 from burnish.compiler.ir.expr import Expr, Guard, Load, Lookup, Op, Reduce, Tensor
 from burnish.compiler.ir.graph import Family, Graph, Stage
@@ -26,6 +27,7 @@ from burnish.compiler.ir.stretching import Stride
 MAX_DEPTH = 64  # of a fused expression, since passes recurse over it
 MAX_NESTED_FUNCTIONS = 6  # such as exp and sin, each of which later becomes an expression up to 50 deep
 MAX_STAGES = 96  # fused into one, since each fusion rebuilds the whole expression
+FEWEST_FUSED_COLUMNS = 4
 
 
 @dataclass(eq=False, slots=True)
@@ -188,7 +190,7 @@ def absorb_as_epilogue(reader: Stage, producer: Stage, use: _Use) -> Stage | Non
     if use.is_guarded or not use.is_once:
         return None
     fused = _substituted(reader, use.load, producer.at(use.load.indices), producer.family)
-    if fused is None or not _stays_affine(fused, producer):
+    if fused is None or not _stays_affine(fused, producer) or _fragments_columns(fused, producer):
         return None
     return fused
 
@@ -213,6 +215,18 @@ def is_padding(element: Expr) -> bool:
     while isinstance(element, Guard):
         element = element.value
     return isinstance(element, Load) and not find(Lookup, element)
+
+
+def _fragments_columns(fused: Stage, producer: Stage) -> bool:
+    """Whether fusion cuts a contraction's columns so short that the epilogue would use only a few lanes.
+
+    Interleaving the phases of a transposed convolution with one output channel does.
+    """
+
+    def longest(stage: Stage) -> int:
+        return max(map(nominal, extents(column_axes(split_axes(stage)))), default=1)
+
+    return producer.family == "contraction" and longest(fused) < min(longest(producer), FEWEST_FUSED_COLUMNS)
 
 
 def _stays_affine(fused: Stage, producer: Stage) -> bool:

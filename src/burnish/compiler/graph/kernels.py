@@ -11,8 +11,9 @@ from itertools import groupby
 from burnish.compiler.graph.alignment import alignments, is_dense
 from burnish.compiler.graph.axes import rename_axes
 from burnish.compiler.graph.fusion import is_padding
-from burnish.compiler.graph.patterns import find_convolution, suits_strassen
+from burnish.compiler.graph.patterns import find_convolution, suits_pairing, suits_strassen
 from burnish.compiler.graph.rounding import rounding_sensitive
+from burnish.compiler.graph.subnormals import may_flush
 from burnish.compiler.ir.expr import Fault, Load, Op, Tensor
 from burnish.compiler.ir.graph import ORDERED_FAMILIES, ControlRegion, External, Graph, Stage, enclosing
 from burnish.compiler.ir.index import MAX_EXTENT, Index, Symbol, nominal, product, terms
@@ -24,6 +25,7 @@ from burnish.compiler.ir.stretching import equal_symbols
 LONGEST_CHAIN = 4
 SMALLEST_LINK_BYTES = 64 * 1024  # a smaller tensor between two stages stays in the cache without tiling
 MOST_CHAIN_WEIGHT_BYTES = 512 * 1024  # every tile reads all of a chain's weights
+LARGE_EXTENT = 1024  # at which to compare free sizes, since every level of an image pyramid then divides evenly
 MOST_OPERATIONS_IN_PADDING = 6  # as in a LeakyRelu of a sum
 MAX_OFFSET = MAX_EXTENT + 2  # no dimension or loop counter has this bound, so none is mistaken for an offset
 
@@ -46,8 +48,17 @@ def extract_kernels(graph: Graph, exact: bool) -> Program:
             open_ends[stage.output] = number
 
     candidates = {chain[-1] for chain in chains.values() if not exact and _has_faster_algorithm(chain)}
-    inexact = candidates - rounding_sensitive(graph, candidates)
-    calls = [call for chain in chains.values() for call in _calls(chain, chain[-1] not in inexact, ranks)]
+    pairable = {stage for stage in graph.stages if not exact and stage.backend == "native" and suits_pairing(stage)}
+    sensitive = rounding_sensitive(graph, candidates | pairable)
+    calls = []
+    for chain in chains.values():
+        granted = [
+            replace(
+                stage, may_pair=stage in pairable and stage not in sensitive, may_flush=not exact and may_flush(stage)
+            )
+            for stage in chain
+        ]
+        calls += _calls(granted, chain[-1] not in candidates or chain[-1] in sensitive, ranks)
     return Program(graph, tuple(_interleaved(calls, graph.externals)))
 
 
@@ -90,6 +101,8 @@ def _continues(chain: tuple[Stage, ...], stage: Stage, exact: bool, ranks: Mappi
         return False
     if not exact and (find_convolution(stage) or find_convolution(chain[-1])):
         return _is_padding_of_convolution(chain, stage)
+    if stage.family == "window" and not _is_worth_a_halo(chain, stage):
+        return False
     longer = (*chain, stage)
     weights = {tensor for each in longer for tensor in each.inputs if tensor.role == "constant"}
     return (
@@ -99,6 +112,16 @@ def _continues(chain: tuple[Stage, ...], stage: Stage, exact: bool, ranks: Mappi
         and sum(map(_bytes, weights)) <= MOST_CHAIN_WEIGHT_BYTES
         and bool(alignments(_call(longer, exact, ranks).kernel.stages))
     )
+
+
+def _is_worth_a_halo(chain: tuple[Stage, ...], window: Stage) -> bool:
+    """Whether the window's input is larger than its output or than the chain's input.
+
+    Otherwise the window had better start the next chain, in which no tile has to compute its halo a second time.
+    """
+    link_size, output_size = (nominal(stage.output.size, LARGE_EXTENT) for stage in (chain[-1], window))
+    input_sizes = (nominal(tensor.size, LARGE_EXTENT) for tensor in chain[0].inputs if tensor.role != "constant")
+    return link_size > min(output_size, max(input_sizes, default=0))
 
 
 def _is_padding_of_convolution(chain: tuple[Stage, ...], stage: Stage) -> bool:

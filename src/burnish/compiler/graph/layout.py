@@ -162,6 +162,9 @@ class _Layouts:
         offset = 0 if main is None else _offset(main)
         inner = _by_step(stage.inner_axes, offset)
         axes = _by_step(stage.axes, offset)
+        moving = [axis for axis in axes if axis in free_in(offset)]
+        if not inner and any(_is_repeated(place, moving) for place in stage.index):
+            self.orders.setdefault(stage.output, _dimensions_along(stage.index, moving))
         if stage.output in self.orders and not inner:
             axes = _by_step(axes, _flat(Load(stage.output, stage.index), self.orders[stage.output]).indices[0])
         outer = [axis for axis in axes if axis not in inner]
@@ -186,6 +189,11 @@ def _stored_axes(stage: Stage) -> list[Var]:
     others = [axis for axis in stage.axes if axis not in columns]
     between = [axis for axis in others if column_step < step(offset, axis) < depth_step]
     return [axis for axis in others if axis not in between] + between + columns
+
+
+def _is_repeated(place: Index, moving: Sequence[Var]) -> bool:
+    """Whether only some of an output dimension's axes move through the input, as in upsampling."""
+    return not free_in(place).isdisjoint(moving) and not free_in(place) <= set(moving)
 
 
 def _is_row(inner: Sequence[Var], across: Var, offset: Index) -> bool:

@@ -107,3 +107,17 @@ def suits_strassen(stage: Stage) -> bool:
     sides = nominal(product(depth)), nominal(column.extent)
     is_even = depth[0] % 2 == 0 and column.extent % 2 == 0
     return is_even and not is_window and min(sides) >= SHORTEST_SIDE and nominal(product(extents(rows))) >= FEWEST_ROWS
+
+
+SHORTEST_PAIRED_SIDE = 128  # N and K: below that, scaling the rows costs more than Winograd's inner product saves
+
+
+def suits_pairing(stage: Stage) -> bool:
+    """Whether the stage is a product or a convolution with constant float32 weights that is wide and deep enough."""
+    if stage.family != "contraction" or column_axes(stage) != list(stage.axes[-1:]):
+        return False
+    a, b = contraction_operands(stage)
+    if not isinstance(a, Load) or not isinstance(b, Load) or b.dtype != FLOAT32 or b.tensor.role != "constant":
+        return False
+    sides = product(extents(stage.inner_axes)), stage.axes[-1].extent
+    return not contains(Lookup, a) and all(nonnegative(side - SHORTEST_PAIRED_SIDE) for side in sides)

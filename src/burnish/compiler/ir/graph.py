@@ -100,6 +100,9 @@ class Stage:
     region: ControlRegion | None = None
     where: Expr = TRUE
     backend: str = "native"  # the back end that generates its code
+    # The kernels pass grants these liberties, unless the user wants exact sums.
+    may_pair: bool = False  # whether a contraction may use Winograd's inner product
+    may_flush: bool = False  # whether subnormal numbers may be taken as zero
     # The layout pass sets these strides to 1. Unless they all are at run time, `otherwise` runs in the stage's place.
     assumed: tuple[Stride, ...] = ()
     otherwise: tuple["Stage", ...] = ()

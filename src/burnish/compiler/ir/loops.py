@@ -144,6 +144,7 @@ class Function:
     scratch: tuple[Tensor, ...]  # each thread has its own
     task: Var
     body: Block
+    flushes: bool = False  # whether it may take subnormal numbers as zero
 
     @property
     def scratch_offsets(self) -> list[Index]:

@@ -197,7 +197,8 @@ def format_program(program: Program) -> str:
 
 
 def format_function(name: str, function: Function) -> str:
-    lines = [f"scratch {_declare(tensor)}" for tensor in function.scratch]
+    lines = ["flush subnormals"] if function.flushes else []
+    lines += [f"scratch {_declare(tensor)}" for tensor in function.scratch]
     lines += [f"parallel for {_ranges([function.task])}:", *_indented(function.body)]
     return f"\n{_INDENT}".join([f"def {name}({_commas(map(_declare, function.parameters))}):", *lines])
 

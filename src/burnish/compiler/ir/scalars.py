@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -13,6 +14,7 @@ DType: TypeAlias = np.dtype[Any]
 
 BOOL: DType = np.dtype(np.bool_)
 UINT8: DType = np.dtype(np.uint8)
+INT8: DType = np.dtype(np.int8)
 INT16: DType = np.dtype(np.int16)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
@@ -28,9 +30,27 @@ def _divide(a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
-def _dot2(a: Array, b: Array) -> Any:
-    """The dot product of two pairs of int16, each held in an int32."""
-    return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
+def _pack(*elements: Array) -> Any:
+    """Put the low bits of each element into one int32, the first one lowest."""
+    bits = 32 // len(elements)
+    return reduce(np.bitwise_or, ((element & 2**bits - 1) << bits * step for step, element in enumerate(elements)))
+
+
+def _dot(types: tuple[DType, DType], a: Array, b: Array, total: Array) -> Any:
+    """Add to `total` the products of the elements that are packed in `a` and in `b`."""
+    x, y = (
+        np.array(word)[..., None].view(dtype).astype(total.dtype) for word, dtype in zip((a, b), types, strict=True)
+    )
+    return total + (x * y).sum(-1, dtype=total.dtype)
+
+
+# The dot products, with the types of the elements that their first two operands hold.
+DOT_ELEMENTS = {
+    "dot_u8": (UINT8, INT8),
+    "dot_i8": (INT8, INT8),
+    "dot_i16": (INT16, INT16),
+    "dot_bf16": (BFLOAT16, BFLOAT16),
+}
 
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -42,8 +62,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "mod": np.mod,
     "pow": np.power,
     "fma": lambda a, b, c: a * b + c,  # rounded once or twice, as the target prefers
-    "pair": lambda low, high: (low & 0xFFFF) | (high << 16),  # two int16 in an int32
-    "dot2": _dot2,
+    "fma_in_place": lambda a, b, c: a * b + c,  # the result should take the register of `c`
+    "pack": _pack,
+    **{name: partial(_dot, types) for name, types in DOT_ELEMENTS.items()},
     "max": np.maximum,
     "min": np.minimum,
     "larger": lambda a, b: np.where(a > b, a, b),  # cheaper than max, and may lose a NaN

@@ -17,6 +17,7 @@ from burnish.compiler.ir.scalars import UINT8
 from burnish.compiler.schedule import families
 from burnish.compiler.schedule.algorithms import strassen, winograd
 from burnish.compiler.schedule.algorithms.tiling import Tiles, cut
+from burnish.compiler.schedule.contraction import instructions
 from burnish.compiler.schedule.contraction.packing import Packing
 from burnish.compiler.schedule.decisions import Decider, Decision, Pick, following, part_sizes
 from burnish.target import Target
@@ -90,6 +91,8 @@ def default_plan(kernel: Kernel, target: Target) -> Plan:
 def make_plan(kernel: Kernel, target: Target, pick: Pick) -> Plan:
     decider = Decider(pick)
     stages, recipes = _decide_algorithm(kernel, target, decider)
+    if not recipes:
+        stages, recipes = instructions.for_target(stages, target)
     if tiles := _decide_tiles(stages, target, decider):
         stages = tiles.stages
         target = replace(target, threads=1)  # each tile runs on one thread
@@ -110,8 +113,12 @@ def _decide_algorithm(
         return stages, {}
     if conv := find_convolution(stages[-1]):
         size = decider.among("winograd", winograd.best_tile(conv, target), (0, *winograd.tilings(conv)))
-        return winograd.rewrite(stages, size) if size else (stages, {})
-    return strassen.rewrite(stages[0]) if decider.flag("strassen", False) else (stages, {})
+        rewritten, recipes = winograd.rewrite(stages, size) if size else (stages, {})
+    else:
+        rewritten, recipes = strassen.rewrite(stages[0]) if decider.flag("strassen", False) else (stages, {})
+    if recipes:  # all three stages are parts of the product
+        rewritten = tuple(replace(each, may_flush=stages[-1].may_flush) for each in rewritten)
+    return rewritten, recipes
 
 
 def algorithms(kernel: Kernel) -> list[tuple[Stage, ...]]:
@@ -132,7 +139,12 @@ def _decide_tiles(stages: tuple[Stage, ...], target: Target, decider: Decider) -
     axes = decider.among("tile_axes", default, (0, *ways))
     if axes == 0:
         return None
-    return cut(ways[axes], decider.part("tile_rows", best[axes], ways[axes].rows[-1].extent))
+    alignment, fewest_tiles = ways[axes], 1
+    rows = decider.part("tile_rows", best[axes], alignment.rows[-1].extent)
+    if not isinstance(alignment.rows[-1].extent, int):
+        counts = (1, *(count * target.threads for count in (1, 2, 4)))
+        fewest_tiles = decider.among("fewest_tiles", 2 * target.threads if target.threads > 1 else 1, counts)
+    return cut(alignment, rows, fewest_tiles)
 
 
 def _best_rows(alignment: Alignment, target: Target, is_finest: bool) -> int:
@@ -142,10 +154,9 @@ def _best_rows(alignment: Alignment, target: Target, is_finest: bool) -> int:
     weights = {tensor for stage in alignment.stages for tensor in stage.inputs if tensor.role == "constant"}
     room_bytes = target.l2_bytes * 3 // 4 - sum(nominal(tensor.size) * tensor.dtype.itemsize for tensor in weights)
     enough_tiles = TILES_PER_THREAD * target.threads
-    # A free number of rows may be a batch of one. It is taken to be large only if nothing else can occupy the threads.
+    # A free number of rows may be a batch of one. If nothing else can be shared out, the run sizes the tiles.
     rows_to_share = nominal(last_rows, unknown=1)
-    if is_finest and rows_to_share < enough_tiles:
-        rows_to_share = nominal(last_rows)
+    is_sized_by_run = is_finest and not isinstance(last_rows, int)
 
     def suits(rows: int) -> bool:
         counts = alignment.row_counts(rows)
@@ -153,7 +164,8 @@ def _best_rows(alignment: Alignment, target: Target, is_finest: bool) -> int:
             count * nominal(link.size, LONG_EXTENT) * stage.output.dtype.itemsize
             for count, link, stage in zip(counts, alignment.links, alignment.stages, strict=False)
         )
-        occupies_threads = target.threads == 1 or outer_count * -(-rows_to_share // rows) >= enough_tiles
+        tile_count = outer_count * -(-rows_to_share // rows)
+        occupies_threads = target.threads == 1 or is_sized_by_run or tile_count >= enough_tiles
         computed_rows = -(-nominal(last_rows) // rows) * min(counts[0], first_rows)
         return buffer_bytes <= room_bytes and occupies_threads and computed_rows <= MOST_RECOMPUTED * first_rows
 
@@ -177,7 +189,7 @@ def lower(kernel: Kernel, plan: Plan) -> Lowered:
 
     for stage, schedule in zip(plan.stages, plan.schedules, strict=True):
         function, packed = families.lower(stage.rewrite(from_packed) if plan.recipes else stage, schedule)
-        functions.append(function)
+        functions.append(replace(function, flushes=stage.may_flush))
         recipes |= packed
     between = tuple(stage.output for stage in plan.stages[:-1])
     if plan.tiles is None:

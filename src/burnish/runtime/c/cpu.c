@@ -29,6 +29,7 @@ static const struct {
     {"avx512bw", 7, 0, EBX, 30, AVX512_STATE},
     {"avx512vl", 7, 0, EBX, 31, AVX512_STATE},
     {"avx512vnni", 7, 0, ECX, 11, AVX512_STATE},
+    {"avx512bf16", 7, 1, EAX, 5, AVX512_STATE},
 };
 
 static bool cpuid_bit(unsigned leaf, unsigned subleaf, unsigned reg, unsigned bit) {

@@ -59,13 +59,6 @@ BRT_UNSIGNED(u16, uint16_t, uint32_t)
 BRT_UNSIGNED(u32, uint32_t, uint32_t)
 BRT_UNSIGNED(u64, uint64_t, uint64_t)
 
-/* Two int16 in an int32, and the dot product of two such pairs. */
-static inline int32_t pair_i32(int32_t low, int32_t high) { return or_i32(low & 0xffff, shl_i32(high, 16)); }
-
-static inline int32_t dot2_i32(int32_t a, int32_t b) {
-    return add_i32((int32_t)(int16_t)a * (int16_t)b, (int32_t)(int16_t)shr_i32(a, 16) * (int16_t)shr_i32(b, 16));
-}
-
 /* `min` and `max` keep a NaN from either side; `larger` is cheaper, and may lose one. */
 #define BRT_REAL(N, T, U)                                                                                              \
     static inline T min_##N(T a, T b) { return a < b || a != a ? a : b; }                                              \

@@ -2,17 +2,32 @@
 
 from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.ops.broadcast import broadcast_shape, pointwise, require_broadcast, stretched
+from burnish.compiler.frontend.ops.integers import centred, less_product, stored_as, summed
 from burnish.compiler.frontend.ops.scales import integer_operands, rescaled
 from burnish.compiler.frontend.ops.table import operator
 from burnish.compiler.frontend.ops.views import transposed
 from burnish.compiler.ir.expr import Expr, Tensor, cast
-from burnish.compiler.ir.index import Shape
-from burnish.compiler.ir.scalars import FLOAT64, INT16, INT32
+from burnish.compiler.ir.index import Index, Shape
+from burnish.compiler.ir.scalars import BFLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8
 
 
 def times(a: Expr, b: Expr) -> Expr:
-    """Return one term of a contraction. Quantised operands are int16, and are multiplied and summed in int32."""
-    return cast(a, INT32) * cast(b, INT32) if a.dtype == INT16 else a * b
+    """Return one term of a contraction. Narrow operands are multiplied and summed in 32 bits."""
+    if a.dtype.itemsize > 2:
+        return a * b
+    wide = FLOAT32 if a.dtype == BFLOAT16 else INT32
+    return cast(a, wide) * cast(b, wide)
+
+
+def at_precision(node: Context, x: Tensor, weights: Tensor, depth: Index) -> tuple[Tensor, Tensor]:
+    """Round the operands of a product with weights to bfloat16, if the user asked for that.
+
+    The instruction takes two steps along the innermost axis of the sum, whose extent is `depth`.
+    """
+    has_weights = weights.role == "constant" and x.role != "constant" and weights.dtype == FLOAT32
+    if node.builder.precision != "bf16" or not has_weights or depth % 2 != 0:
+        return x, weights
+    return pointwise(node, lambda x: cast(x, BFLOAT16), x), pointwise(node, lambda w: cast(w, BFLOAT16), weights)
 
 
 def matmul(node: Context, a: Tensor, b: Tensor) -> Tensor:
@@ -23,12 +38,25 @@ def matmul(node: Context, a: Tensor, b: Tensor) -> Tensor:
     columns = b.shape[-1:] if b.rank > 1 else ()  # (N,), likewise
     depth = node.require_equal(a.shape[-1], b.shape[-1 - len(columns)], cause)
     batch = broadcast_shape(node, a.shape[:-2], b.shape[:-2])
+    if columns not in ((), (1,)):
+        a, b = at_precision(node, a, b, depth)
 
     def term(i: Shape, k: Shape) -> Expr:
         outer, row, column = i[: len(batch)], i[len(batch) : len(batch + rows)], i[len(batch + rows) :]
         return times(a[stretched(a.shape[:-2], outer) + row + k], b[stretched(b.shape[:-2], outer) + k + column])
 
     return node.reduce("add", batch + rows + columns, [depth], term)
+
+
+def integer_matmul(node: Context, a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None) -> Tensor:
+    """The product of a - a_zero and b - b_zero. A zero point broadcasts to its operand."""
+    (a, a_zero), (b, b_zero) = stored_as(node, a, a_zero, UINT8), stored_as(node, b, b_zero, INT8)
+    varies_along_depth = a_zero.shape[-1:] not in ((), (1,)) or b_zero.shape[-2:-1] not in ((), (1,))
+    if a.rank < 2 or b.rank < 2 or varies_along_depth:
+        return matmul(node, centred(node, a, a_zero), centred(node, b, b_zero))
+    sums = matmul(node, a, b)
+    sums = less_product(node, sums, a_zero, lambda: summed(node, centred(node, b, b_zero), range(b.rank)[-2:-1]))
+    return less_product(node, sums, b_zero, lambda: summed(node, a, range(a.rank)[-1:]))
 
 
 def _scaled(x: Expr, factor: float) -> Expr:
@@ -59,8 +87,8 @@ def matmul_operator(node: Context, a: Tensor, b: Tensor) -> Tensor:
     found = integer_operands(node, a, b, b.rank - 1, b.shape[-2]) if b.rank >= 2 else None
     if found is None:
         return matmul(node, a, b)
-    a, b, scale = found
-    return rescaled(node, matmul(node, a, b), scale)
+    x, w, scale = found
+    return rescaled(node, integer_matmul(node, x.values, x.zero, w.values, w.zero), scale)
 
 
 @operator("Gemm")
@@ -71,8 +99,10 @@ def gemm_operator(node: Context, a: Tensor, b: Tensor, c: Tensor | None = None) 
     found = integer_operands(node, a, b, axis, a.shape[1]) if is_plain else None
     if found is None:
         return gemm(node, a, b, c)
-    a, b, scale = found
-    result = rescaled(node, matmul(node, a, b if axis else transposed(node, b, [1, 0])), scale)
+    x, (weights, zero, _), scale = found
+    if axis == 0:
+        weights, zero = _swapped(node, weights), zero and _swapped(node, zero)
+    result = rescaled(node, integer_matmul(node, x.values, x.zero, weights, zero), scale)
     if c is None:
         return result
     require_broadcast(node, c, result.shape, "C")

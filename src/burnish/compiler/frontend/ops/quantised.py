@@ -1,13 +1,14 @@
-"""Quantised operators. Zero points are subtracted in int16, and products are summed exactly in int32."""
+"""Quantised operators. Their products are summed exactly, in int32."""
 
 from collections.abc import Callable
 
-import numpy as np
 from onnx import TensorProto
 
+from burnish.compiler.frontend.builder import Quantised
 from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.ops import products, windows
 from burnish.compiler.frontend.ops.broadcast import pointwise, require_broadcast
+from burnish.compiler.frontend.ops.integers import centred, with_sign_flipped
 from burnish.compiler.frontend.ops.norms import per_channel
 from burnish.compiler.frontend.ops.reductions import reduced
 from burnish.compiler.frontend.ops.scales import broadcast_parameter, rescaled, scale_product
@@ -15,18 +16,7 @@ from burnish.compiler.frontend.ops.table import operator
 from burnish.compiler.frontend.ops.views import reshaped
 from burnish.compiler.frontend.reader import element_type
 from burnish.compiler.ir.expr import Expr, Tensor, cast, const, op, select
-from burnish.compiler.ir.scalars import FLOAT32, HALVES, INT16, INT32, DType, highest, lowest
-
-UINT8: DType = np.dtype(np.uint8)
-
-
-def _centred(node: Context, x: Tensor, zero: Tensor | None) -> Tensor:
-    """Subtract the zero point, in a type wide enough for the difference."""
-    wide = INT16 if x.dtype.itemsize == 1 else INT32
-    if zero is None:
-        return pointwise(node, lambda x: cast(x, wide), x)
-    require_broadcast(node, zero, x.shape, "zero point")
-    return pointwise(node, lambda x, zero: cast(x, wide) - cast(zero, wide), x, zero)
+from burnish.compiler.ir.scalars import FLOAT32, HALVES, INT8, UINT8, DType, highest, lowest
 
 
 def _saturated(value: Expr, zero: Expr, dtype: DType) -> Expr:
@@ -53,9 +43,16 @@ def quantise(node: Context, x: Tensor, scale: Tensor, zero: Tensor | None = None
         return cast(cast(value, precision) if precision in HALVES else value, FLOAT32)
 
     def element(x: Expr, scale: Expr, zero: Expr) -> Expr:
-        return _saturated(as_precise(as_precise(x) / as_precise(scale)), zero, dtype)
+        return _saturated(as_precise(as_precise(x) / as_precise(scale)), zero, zero.dtype)
 
-    return pointwise(node, element, x, broadcast_parameter(node, scale, x, axis, "scale"), zero)
+    scale = broadcast_parameter(node, scale, x, axis, "scale")
+    if dtype != INT8 or x.role == "constant":
+        return pointwise(node, element, x, scale, zero)
+    # Products need unsigned activations. So those are what is stored, unless something else reads the signed ones.
+    unsigned = pointwise(node, element, x, scale, pointwise(node, with_sign_flipped, zero))
+    signed = pointwise(node, with_sign_flipped, unsigned)
+    node.builder.unsigned[signed] = unsigned
+    return signed
 
 
 @operator("DequantizeLinear", keeps_halves=True)
@@ -63,11 +60,12 @@ def dequantise(node: Context, x: Tensor, scale: Tensor, zero: Tensor | None = No
     axis = node.attribute("axis", 1)
     code = node.attribute("output_dtype")
     dtype = element_type(code, str(node.origin)) if code else scale.dtype
-    centred = _centred(node, x, None if zero is None else broadcast_parameter(node, zero, x, axis, "zero point"))
+    zero = zero and broadcast_parameter(node, zero, x, axis, "zero point")
+    values = centred(node, x, zero)
     scale = broadcast_parameter(node, scale, x, axis, "scale")
-    result = pointwise(node, lambda x, scale: cast(cast(x, FLOAT32) * cast(scale, FLOAT32), dtype), centred, scale)
-    if centred.dtype == INT16 and dtype == FLOAT32 and not node.attribute("block_size"):
-        node.builder.quantised[result] = centred, scale
+    result = pointwise(node, lambda x, scale: cast(cast(x, FLOAT32) * cast(scale, FLOAT32), dtype), values, scale)
+    if x.dtype.itemsize == 1 and dtype == FLOAT32 and not node.attribute("block_size"):
+        node.builder.quantised[result] = Quantised(x, zero, scale)
     return result
 
 
@@ -100,8 +98,8 @@ def _scalar_if_single(node: Context, parameter: Tensor) -> Tensor:
 def integer_matmul(
     node: Context, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    a = _centred(node, a, None if a_zero is None else _by_row(node, a_zero))
-    return products.matmul(node, a, _centred(node, b, None if b_zero is None else _scalar_if_single(node, b_zero)))
+    a_zero, b_zero = a_zero and _by_row(node, a_zero), b_zero and _scalar_if_single(node, b_zero)
+    return products.integer_matmul(node, a, a_zero, b, b_zero)
 
 
 def requantised(node: Context, sums: Tensor, scale: Tensor, y_scale: Tensor, y_zero: Tensor) -> Tensor:
@@ -125,8 +123,8 @@ def integer_conv(
 ) -> Tensor:
     if x_zero is not None and x_zero.size != 1:
         node.fail("its x_zero_point must be a single value")
-    w = _centred(node, w, None if w_zero is None else broadcast_parameter(node, w_zero, w, 0, "w_zero_point"))
-    return windows.conv(node, _centred(node, x, None if x_zero is None else _scalar_if_single(node, x_zero)), w)
+    w_zero = w_zero and broadcast_parameter(node, w_zero, w, 0, "w_zero_point")
+    return windows.integer_conv(node, x, x_zero and _scalar_if_single(node, x_zero), w, w_zero)
 
 
 @operator("QLinearConv")

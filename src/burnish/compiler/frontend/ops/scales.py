@@ -1,5 +1,6 @@
 """Scales of quantised tensors, and the recovery of integer operands from DequantizeLinear nodes (the QDQ form)."""
 
+from burnish.compiler.frontend.builder import Quantised
 from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.ops.broadcast import pointwise
 from burnish.compiler.frontend.ops.views import replaced, reshaped
@@ -37,7 +38,7 @@ def scale_product(node: Context, a: Tensor, b: Tensor) -> Tensor:
 
 def integer_operands(
     node: Context, x: Tensor, w: Tensor, axis: int, terms: Index
-) -> tuple[Tensor, Tensor, Tensor] | None:
+) -> tuple[Quantised, Quantised, Tensor] | None:
     """If both operands of a product are dequantised, return their integers and the scales of the integer sums.
 
     `x` must have a single scale, and `w` either a single one or one for each slice along its output `axis`. The sums of
@@ -46,7 +47,7 @@ def integer_operands(
     known = node.builder.quantised
     if x not in known or w not in known or not nonnegative(LONGEST_EXACT_SUM - terms):
         return None
-    (x, x_scale), (w, w_scale) = known[x], known[w]
+    x_scale, w_scale = known[x].scale, known[w].scale
     if x_scale.rank or w_scale.rank not in (0, w.rank - axis):
         return None
-    return x, w, scale_product(node, x_scale, reshaped(node, w_scale, w_scale.shape[:1]))
+    return known[x], known[w], scale_product(node, x_scale, reshaped(node, w_scale, w_scale.shape[:1]))

@@ -6,13 +6,18 @@ from dataclasses import dataclass
 from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.ops.arguments import choice
 from burnish.compiler.frontend.ops.broadcast import pointwise
+from burnish.compiler.frontend.ops.integers import centred, less_product, stored_as, summed
 from burnish.compiler.frontend.ops.norms import per_channel
-from burnish.compiler.frontend.ops.products import times
+from burnish.compiler.frontend.ops.products import at_precision, times
 from burnish.compiler.frontend.ops.scales import broadcast_parameter, integer_operands, rescaled
 from burnish.compiler.frontend.ops.table import operator
 from burnish.compiler.frontend.ops.views import padded, reshaped
-from burnish.compiler.ir.expr import Expr, Tensor
-from burnish.compiler.ir.index import Index, Shape, ceil_div, maximum, minimum, product
+from burnish.compiler.ir.expr import Expr, Operand, Tensor, cast
+from burnish.compiler.ir.index import Index, Shape, ceil_div, maximum, minimum, nominal, product
+from burnish.compiler.ir.scalars import INT8, INT32, UINT8
+
+# From here on, Winograd's method in float32 is faster than the direct sum in bfloat16, so that is not used.
+FEWEST_WINOGRAD_POSITIONS = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +37,7 @@ class Window:
         parts = zip(position, self.strides, tap, self.dilations, strict=True)
         return tuple(index * stride + offset * dilation for index, stride, offset, dilation in parts)
 
-    def pad(self, node: Context, x: Tensor, fill: float) -> Tensor:
+    def pad(self, node: Context, x: Tensor, fill: Operand) -> Tensor:
         after = (end + more for end, more in zip(self.after, self.overhang, strict=True))
         return padded(node, x, (0, 0, *self.before), (0, 0, *after), fill)
 
@@ -102,10 +107,13 @@ def require_groups(node: Context, x: Tensor, weights: Tensor) -> int:
     return groups
 
 
-def convolved(node: Context, x: Tensor, weights: Tensor, window: Window) -> Tensor:
+def convolved(node: Context, x: Tensor, weights: Tensor, window: Window, fill: Operand = 0) -> Tensor:
     groups = require_groups(node, x, weights)
     filters, depth = weights.shape[:2]
-    source = window.pad(node, x, 0)
+    is_for_winograd = set(window.strides) == {1} and product(window.kernel) != 1
+    if not is_for_winograd or nominal(product(window.positions)) < FEWEST_WINOGRAD_POSITIONS:
+        x, weights = at_precision(node, x, weights, depth)
+    source = window.pad(node, x, fill)
 
     def term(i: Shape, r: Shape) -> Expr:
         (image, group, member), channel, tap = i[:3], r[0], r[1:]
@@ -124,12 +132,32 @@ def conv(node: Context, x: Tensor, weights: Tensor, bias: Tensor | None = None) 
     return biased(node, convolved(node, x, weights, sliding_window(node, x.shape, weights.shape[2:])), bias)
 
 
+def integer_conv(node: Context, x: Tensor, x_zero: Tensor | None, w: Tensor, w_zero: Tensor | None) -> Tensor:
+    """The convolution of x - x_zero and w - w_zero. `x_zero` is a scalar, and `w_zero` one or one for each filter."""
+    window, groups = sliding_window(node, x.shape, w.shape[2:]), require_groups(node, x, w)
+    if groups > 1:  # rarely a matrix product, and so it would gain nothing from 8 bits
+        return convolved(node, centred(node, x, x_zero), centred(node, w, w_zero), window)
+    (x, x_zero), (w, w_zero) = stored_as(node, x, x_zero, UINT8), stored_as(node, w, w_zero, INT8)
+    fill, ones = node.scalar(x_zero, "zero point"), (1,) * len(window.kernel)
+
+    def by_filter(values: Tensor) -> Tensor:
+        return reshaped(node, values, (values.size, *ones))
+
+    def window_sums() -> Tensor:
+        pixels = window.pad(node, summed(node, x, range(1, 2)), cast(fill, INT32) * x.shape[1])
+        return window.pool(node, "add", pixels)
+
+    sums = convolved(node, x, w, window, fill)
+    sums = less_product(node, sums, x_zero, lambda: by_filter(summed(node, centred(node, w, w_zero), range(1, w.rank))))
+    return less_product(node, sums, by_filter(w_zero), window_sums)
+
+
 @operator("Conv")
 def conv_operator(node: Context, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
     """If both operands are dequantised, the convolution is computed exactly on their integers."""
     found = integer_operands(node, x, weights, 0, product(weights.shape[1:]))
     if found is None:
         return conv(node, x, weights, bias)
-    x, weights, scale = found
-    sums = conv(node, x, weights)
+    pixels, filters, scale = found
+    sums = integer_conv(node, pixels.values, pixels.zero, filters.values, filters.zero)
     return biased(node, rescaled(node, sums, broadcast_parameter(node, scale, sums, 1, "scale")), bias)

@@ -45,8 +45,11 @@ class Tiles:
 
 
 @lru_cache(maxsize=256)
-def cut(alignment: Alignment, most_rows: int) -> Tiles:
-    """Tile an aligned chain so that its last stage computes at most `most_rows` rows in each tile."""
+def cut(alignment: Alignment, most_rows: int, fewest_tiles: int = 1) -> Tiles:
+    """Tile an aligned chain so that its last stage computes at most `most_rows` rows in each tile.
+
+    A small input gets smaller tiles, so that there are `fewest_tiles` in all, as far as its rows go.
+    """
     outer, rows = alignment.outer, alignment.rows
     symbols: list[tuple[Symbol, Index]] = []
 
@@ -58,6 +61,9 @@ def cut(alignment: Alignment, most_rows: int) -> Tiles:
         return symbol
 
     tile_count = ceil_div(rows[-1].extent, most_rows)
+    if fewest_tiles > 1:
+        wanted = ceil_div(fewest_tiles, maximum(product(extents(outer)), 1))
+        tile_count = maximum(tile_count, minimum(wanted, rows[-1].extent))
     grid = (*extents(outer), tile_count)
     task = Var(product(grid), "task")
     *place, tile = (named(index, extent - 1) for index, extent in zip(unflatten(task, grid), grid, strict=True))

@@ -67,7 +67,7 @@ def best_tile(conv: Convolution, target: Target) -> int:
 
     Larger tiles need fewer multiplications but have larger weights, so memory bandwidth may limit them.
     """
-    lanes = target.lanes(FLOAT32.itemsize)
+    lanes = target.lanes(FLOAT32.itemsize) // (2 if target.splits_vectors else 1)  # that a unit computes in a cycle
     channels, columns = nominal(conv.channel.extent), nominal(conv.column.extent)
     images = nominal(product(extents(conv.batch)), unknown=1)
 

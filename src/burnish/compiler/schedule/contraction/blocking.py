@@ -1,10 +1,10 @@
-"""Divides a contraction into tasks. Each multiplies one block of rows by one panel of columns."""
+"""Divides a contraction into tasks. Each multiplies one block of rows by one or several panels of columns."""
 
-from burnish.compiler.ir.expr import inside
 from burnish.compiler.ir.index import Index, Var, ceil_div, extents, maximum, product, unflatten
 from burnish.compiler.schedule.builder import LoopBuilder, lane_of
 from burnish.compiler.schedule.contraction.decisions import ContractionSchedule
 from burnish.compiler.schedule.contraction.operands import Operands
+from burnish.compiler.schedule.contraction.segments import Segments
 
 
 class Blocking:
@@ -21,6 +21,7 @@ class Blocking:
         self.vectors = [vector * schedule.lanes + lane_of(schedule.lanes) for vector in range(schedule.vectors)]
         self.row_count = product(extents(operands.rows))
         self.depth = product(extents(operands.depth))
+        self.segments = Segments(operands.merged_depth[1], schedule.segment or operands.longest_segment)
         self.panel_count = ceil_div(operands.column.extent, self.width)
         self.tile_count = ceil_div(self.row_count, schedule.rows)
         self.group_count = ceil_div(self.tile_count, schedule.block_tiles * schedule.group_blocks)
@@ -28,10 +29,10 @@ class Blocking:
         if schedule.group_blocks > 1:
             self.blocks_per_group = ceil_div(self.tile_count, maximum(self.group_count, 1) * schedule.block_tiles)
 
-        self.code = LoopBuilder([*extents(operands.batch), self.group_count, self.panel_count, self.blocks_per_group])
-        *batch, self.group, self.panel, self.block = self.code.place
+        panel_groups = ceil_div(self.panel_count, schedule.panels)
+        self.code = LoopBuilder([*extents(operands.batch), self.group_count, panel_groups, self.blocks_per_group])
+        *batch, self.group, self.panel_group, self.block = self.code.place
         self.batch = dict(zip(operands.batch, batch, strict=True))
-        self.is_full_panel = inside((self.panel + 1) * self.width - 1, operands.column.extent)
 
     def first_tile(self, block: Index) -> Index:
         """Index of the first register tile in row block `block` of this task's group. Blocks are evened out."""

@@ -3,9 +3,13 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
+from burnish.compiler.ir.expr import Load
 from burnish.compiler.ir.graph import Stage
-from burnish.compiler.ir.index import Index, ceil_div, extents, nominal, product
-from burnish.compiler.schedule.contraction.operands import Operands
+from burnish.compiler.ir.index import Index, ceil_div, extents, nominal, product, stride
+from burnish.compiler.ir.node import find
+from burnish.compiler.schedule.contraction.operands import LONGEST_SEGMENT, Operands
+from burnish.compiler.schedule.contraction.pairing import PERIOD
+from burnish.compiler.schedule.contraction.segments import STEP_MULTIPLE, Segments
 from burnish.compiler.schedule.decisions import Decider, part_sizes
 from burnish.target import Target
 
@@ -16,6 +20,9 @@ MOST_ROWS = 6  # of a default tile, since each row may need a pointer register
 ROWS_PER_FETCH = 256  # that use a panel before the next is fetched, if the weights do not stay in the cache
 TASKS_PER_THREAD = 4
 LIGHT_EPILOGUE = 32  # nodes: a larger epilogue is a loop by default
+SEGMENTS = (128, 192, 256, 384, 512, 768, 1024)  # the lengths that a segment may have
+COLUMNS_PER_TASK = 384  # if a task's rows are worth using for several panels
+FEWEST_PAIRED_ROWS = 48  # in a task of Winograd's inner product: with fewer it waits for the weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,61 +35,133 @@ class ContractionSchedule:
     unroll: int  # of the innermost loop over the depth
     prefetch: bool  # whether the next panel of a constant is prefetched
     loop_epilogue: bool  # whether the epilogue is a loop over the tile's rows in memory, or written out for each
+    segment: int = 0  # the most steps of the depth to take at a time; or 0 for all, as far as accuracy allows
+    panels: int = 1  # in one task; more than one only of a constant
+    pairing: bool = False  # whether Winograd's inner product is used
 
 
 def decide(stage: Stage, target: Target, decider: Decider) -> ContractionSchedule:
     operands = Operands.of(stage)
-    item_bytes, row_count = operands.a.dtype.itemsize, product(extents(operands.rows))
-    lanes = target.lanes(item_bytes)
-    batch, m, n, k = operands.sizes
-    rows, vectors = _decide_tile(row_count, m, n, lanes, target, decider)
-    panels, tiles = -(-n // (vectors * lanes)), -(-m // rows)
+    row_count, (batch, m, n, k) = product(extents(operands.rows)), operands.sizes
+    lanes = _decide_lanes(operands, target, decider)
+    pairing = _can_pair(stage, operands, lanes) and decider.flag("pairing", _pairing_pays(operands, target))
+    rows, vectors = _decide_tile(row_count, m, n, lanes, pairing, target, decider)
+    width, tiles = vectors * lanes, -(-m // rows)
+    panel_count = -(-n // width)
+    weights_stay = operands.is_packed and batch * n * k * operands.b.dtype.itemsize <= target.l2_bytes // 2
+    segment = _decide_segment(operands, width, weights_stay and not pairing, target, decider)
+    segments = Segments(operands.merged_depth[1], segment or operands.longest_segment)
+    tile_bytes = rows * min(nominal(segments.longest), k) * operands.a.dtype.itemsize  # of `a`, in one segment
 
     # Small weights stay in the second-level cache, and a block of `a` in the first. Otherwise the block has the second.
-    weights_stay = operands.is_packed and batch * n * k * item_bytes <= target.l2_bytes // 2
-    fitting = (target.l1_bytes if weights_stay else target.l2_bytes) // 2 // (rows * k * item_bytes)
-    block_tiles = max(min(fitting, 8) if weights_stay else fitting, 1)
-    wanted_tasks = TASKS_PER_THREAD * target.threads if target.threads > 1 else 0
-    while block_tiles > 1 and batch * panels * -(-tiles // block_tiles) < wanted_tasks:
-        block_tiles = -(-min(block_tiles, tiles) // 2)
+    has_panels = operands.is_packed and (pairing or segment > 0)
+    if has_panels:
+        block_tiles = min(target.l2_bytes * 3 // 8 // tile_bytes, ROWS_PER_FETCH // rows)
+    elif weights_stay:
+        block_tiles = min(target.l1_bytes // 2 // tile_bytes, 8)
+    else:
+        block_tiles = target.l2_bytes // 2 // tile_bytes
+    block_tiles, panels = max(block_tiles, 1), max(COLUMNS_PER_TASK // width, 1) if has_panels else 1
+
+    def is_too_large() -> bool:
+        """Whether there are too few tasks. Winograd's inner product needs large ones, so it makes do with fewer."""
+        tasks = batch * -(-panel_count // panels) * -(-tiles // block_tiles)
+        if not pairing:
+            return tasks < TASKS_PER_THREAD * target.threads
+        return tasks < (2 if min(block_tiles, tiles) * rows >= 2 * FEWEST_PAIRED_ROWS else 1) * target.threads
+
+    while target.threads > 1 and block_tiles > 1 and is_too_large():
+        if panels > 1 and not pairing:
+            panels -= 1
+        else:
+            block_tiles = -(-min(block_tiles, tiles) // 2)
     block_tiles = decider.part("block_tiles", block_tiles, ceil_div(row_count, rows))
     group_blocks = 1 if weights_stay or not operands.is_packed else int(1.5 * ROWS_PER_FETCH // (rows * block_tiles))
 
     # LLVM interleaves the steps of longer integer sums, and of any on Arm, and then runs out of registers.
     unroll = 4 if operands.a.dtype.kind == "f" and target.has_memory_operands else 2
     steps = nominal(operands.merged_depth[1][-1].extent)
+    unrolls = () if pairing else (count for count in (1, 2, 4, 8) if count == 4 or 2 * count <= steps)
     return ContractionSchedule(
         lanes=lanes,
         vectors=vectors,
         rows=rows,
         block_tiles=block_tiles,
         group_blocks=decider.part("group_blocks", group_blocks, ceil_div(row_count, rows * block_tiles)),
-        unroll=decider.among("unroll", unroll, (count for count in (1, 2, 4, 8) if count == 4 or 2 * count <= steps)),
+        unroll=decider.among("unroll", unroll, unrolls),
         prefetch=operands.is_packed and decider.flag("prefetch", not weights_stay and tiles > 1),
         loop_epilogue=decider.flag("loop_epilogue", len(stage.body.descendants) >= LIGHT_EPILOGUE),
+        segment=segment,
+        panels=decider.part("panels", panels, panel_count) if has_panels else 1,
+        pairing=pairing,
     )
 
 
-def _decide_tile(row_count: Index, m: int, n: int, lanes: int, target: Target, decider: Decider) -> tuple[int, int]:
+def _decide_lanes(operands: Operands, target: Target, decider: Decider) -> int:
+    """Vectors of half the width are an option where they leave fewer lanes idle."""
+    lanes, columns = target.lanes(operands.a.dtype.itemsize), operands.sizes[2]
+    if target.vector_bytes < 64 or not 0 < columns % lanes <= lanes // 2:
+        return lanes
+    return decider.among(
+        "lanes", lanes // 2 if target.splits_vectors and columns < 4 * lanes else lanes, [lanes, lanes // 2]
+    )
+
+
+def _can_pair(stage: Stage, operands: Operands, lanes: int) -> bool:
+    a, (*_, last) = operands.merged_depth
+    is_contiguous = isinstance(a, Load) and stride(a.indices[0], last) == 1 and last.extent % STEP_MULTIPLE == 0
+    return stage.may_pair and operands.is_packed and is_contiguous and lanes % PERIOD == 0
+
+
+def _pairing_pays(operands: Operands, target: Target) -> bool:
+    """Each thread needs a task that is wide enough to repay the copy of its rows."""
+    batch, m, n, _ = operands.sizes
+    tasks = batch * (m // FEWEST_PAIRED_ROWS) * -(-n // COLUMNS_PER_TASK)
+    return target.adds_beside_fma and n >= COLUMNS_PER_TASK and tasks >= target.threads
+
+
+def _decide_segment(operands: Operands, width: int, weights_stay: bool, target: Target, decider: Decider) -> int:
+    """The depth is cut by default if a panel, the rows that share it and the next panel overflow the L2 cache."""
+    _, m, _, k = operands.sizes
+    if not operands.is_packed or m <= 2 * MOST_ROWS:  # few rows use a panel only once
+        return 0
+    options = [length for length in SEGMENTS if length < k]
+    step_bytes, (a,) = width * operands.b.dtype.itemsize, find(Load, operands.a)[:1]
+    # The windows of a convolution overlap.
+    row_bytes = min(k * operands.a.dtype.itemsize, nominal(a.tensor.size) * a.dtype.itemsize // m)
+    fits = weights_stay or min(m, ROWS_PER_FETCH // 2) * row_bytes + 2 * k * step_bytes <= target.l2_bytes * 3 // 4
+    fitting = [length for length in options if length * step_bytes <= target.l2_bytes // 8]
+    default = 0 if fits else min(max(fitting, default=0), LONGEST_SEGMENT)
+    return decider.among("segment", default, (0, *options))
+
+
+def _decide_tile(
+    row_count: Index, m: int, n: int, lanes: int, pairing: bool, target: Target, decider: Decider
+) -> tuple[int, int]:
     """The rows and vectors of the register tile, for a product that typically has `m` rows and `n` columns."""
     widths = (count for count in VECTORS if (count - 1) * lanes < n and 2 * count < target.registers)
-    vectors = decider.among("vectors", _best_tile(m, n / lanes, target)[1], widths)
+    vectors = decider.among("vectors", _best_tile(m, n / lanes, pairing, target)[1], widths)
     heights = part_sizes(row_count, range(1, min((target.registers - 1) // vectors, 2 * MOST_ROWS + 1)))
-    usual = (height for height in heights if height <= MOST_ROWS)
-    rows = max((height for height in usual if target.has_memory_operands or _fits(height, vectors, target)), default=1)
-    return decider.among("rows", rows, heights), vectors
+    may_spill = target.has_memory_operands and not pairing
+    usual = [rows for rows in heights if rows <= MOST_ROWS and (may_spill or _fits(rows, vectors, pairing, target))]
+    if pairing:  # it gains little from a fifth row, and more from tiles of one height
+        usual = [rows for rows in usual if rows >= 4 and row_count % rows == 0] or usual
+    return decider.among("rows", max(usual, default=1), heights), vectors
 
 
-def _fits(rows: int, vectors: int, target: Target) -> bool:
+def _fits(rows: int, vectors: int, pairing: bool, target: Target) -> bool:
     """Whether the registers hold the accumulators, one row of the panel, and the elements of `a` that are in use.
 
-    That is one element on x86. On Arm LLVM loads two steps' elements at once, and so holds one for every row.
+    That is one element on x86. On Arm LLVM loads two steps' elements at once, and so holds one for every row. A pair of
+    steps needs two rows of the panel, two elements and two sums.
     """
+    if pairing:
+        return (rows + 2) * vectors + 4 <= target.registers
     return (rows + 1) * vectors + (1 if target.has_memory_operands else rows) <= target.registers
 
 
 @lru_cache(maxsize=1024)
-def _best_tile(row_count: int, vector_count: float, target: Target) -> tuple[int, int]:
+def _best_tile(row_count: int, vector_count: float, pairing: bool, target: Target) -> tuple[int, int]:
     def cost(tile: tuple[int, int]) -> tuple[float, int, int]:
         """Estimated cycles relative to the FMA peak.
 
@@ -95,4 +174,4 @@ def _best_tile(row_count: int, vector_count: float, target: Target) -> tuple[int
         return round(tiles * panels * step / (row_count * vector_count), 1), -rows * vectors, -rows
 
     tiles = ((rows, vectors) for rows in range(1, min(row_count, MOST_ROWS) + 1) for vectors in VECTORS)
-    return min((tile for tile in tiles if _fits(*tile, target)), key=cost)
+    return min((tile for tile in tiles if _fits(*tile, pairing, target)), key=cost)

@@ -1,114 +1,116 @@
-"""The innermost loop of a contraction, which sums one register tile over the depth."""
+"""The innermost loop of a contraction, which sums one register tile over a segment of the depth."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
-from burnish.compiler.ir.expr import Tensor, cast, const, guard, inside, op
-from burnish.compiler.ir.index import (
-    Index,
-    Var,
-    ceil_div,
-    clamp,
-    extents,
-    flatten,
-    maximum,
-    minimum,
-    nominal,
-    nonnegative,
-    product,
-    unflatten,
-)
+from burnish.compiler.ir.expr import FALSE, Expr, const
+from burnish.compiler.ir.index import Index, Var, extents, flatten, nominal, nonnegative
 from burnish.compiler.ir.loops import Local, Prefetch
 from burnish.compiler.ir.node import substitute
-from burnish.compiler.ir.scalars import FLOAT64
-from burnish.compiler.schedule.builder import accumulate, lane_of
 from burnish.compiler.schedule.contraction.blocking import Blocking
+from burnish.compiler.schedule.contraction.pairing import PERIOD, ScaledRows, add_pair
 from burnish.compiler.schedule.contraction.panels import Panel
+from burnish.compiler.schedule.contraction.segments import Segment
 from burnish.target import CACHE_LINE_BYTES
 
-SEGMENT_TERMS = 1024  # of a long sum: so many are added in float32 before they join a float64 total
-
-
-@dataclass(frozen=True, slots=True)
-class Segment:
-    """A part of the depth. `axes` range over it, and `values` gives the depth's other axes in terms of those."""
-
-    axes: tuple[Var, ...]
-    values: dict[Var, Index]
+Sums: TypeAlias = list[list[Local]]  # a tile's accumulators, by row and then by vector
 
 
 @dataclass(frozen=True, slots=True)
 class Lookahead:
-    """A tile's share of the next panel, to prefetch: from `start`, `pace` elements for each step along the depth."""
+    """A tile's share of the weights that come next, to prefetch: from `start`, `pace` elements for each step."""
 
     start: Index
     pace: Index
 
 
-def multiply(
-    task: Blocking, rows: Sequence[dict[Var, Index]], panel: Panel, segment: Segment, unroll: int, ahead: Lookahead
-) -> list[list[Local]]:
-    """Write the loop for a tile of these `rows`. Gives its accumulators, by row and then by vector."""
-    code, operands, schedule = task.code, task.operands, task.schedule
-    sums = [[code.local(const(0, operands.a.dtype), schedule.lanes) for _ in task.vectors] for _ in rows]
-    (a, depth), (*loops, last) = operands.merged_depth, segment.axes
-    a, position = substitute((a, flatten(depth, extents(depth))), segment.values)
-    if nonnegative(2 * unroll - 1 - last.extent):  # the loop would run only once
-        unroll = max(nominal(last.extent), 1)
-    lines = _prefetched_lines(task, len(rows), unroll, ahead.pace) if panel.tensor.role == "constant" else ()
-    for outer in code.nest(loops):
-        for steps in code.tiles(last.extent, 1, unroll):
-            for line in lines if len(steps) == unroll else ():
-                first = substitute(position, outer | {last: steps[0]})
-                code.add(Prefetch(panel.tensor, ahead.start + first * ahead.pace + line))
-            for step in steps:
-                k = outer | {last: step}
-                start = panel.start + substitute(position, k) * task.width
-                vectors = [code.local(panel.tensor[start + columns]) for columns in task.vectors]
+@dataclass(frozen=True, slots=True)
+class Microkernel:
+    """Writes the loop that multiplies some rows by one segment of a panel."""
+
+    task: Blocking
+    panel: Panel
+    segment: Segment
+    ahead: Lookahead
+
+    def multiply(self, rows: Sequence[dict[Var, Index]], unroll: int) -> Sums:
+        """Read `a` where it lies. `rows` has the values of the axes in each row."""
+        code, segment, (*loops, last) = self.task.code, self.segment, self.segment.axes
+        sums, a = self._zeros(len(rows)), substitute(self.task.operands.merged_depth[0], segment.values)
+        if nonnegative(2 * unroll - 1 - last.extent):  # the loop would run only once
+            unroll = max(nominal(last.extent), 1)
+        for outer in code.nest(loops):
+            for steps in code.tiles(last.extent, 1, unroll):
+                places = [flatten((*outer.values(), step), extents(segment.axes)) for step in steps]
+                if len(steps) == unroll:
+                    self._prefetch(places[0], unroll, len(rows))
+                for step, place in zip(steps, places, strict=True):
+                    self._step(sums, place, [substitute(a, row | outer | {last: step}) for row in rows])
+        return sums
+
+    def multiply_paired(self, scaled: ScaledRows, rows: Sequence[Index], *, is_usual: bool) -> list[list[Expr]]:
+        """Read `a` from its scaled copy, and use Winograd's inner product. An unusual tile is summed directly."""
+        code, length, sums = self.task.code, self.segment.length, self._zeros(len(rows))
+
+        def elements(place: Index) -> list[Expr]:
+            return [scaled.element(row, place) for row in rows]
+
+        for is_sound in code.either(scaled.are_sound(rows) if is_usual else FALSE):
+            if is_sound:
+                initial = self._panel_row(self.task.depth + 1 + self.segment.number)
                 for row, totals in zip(rows, sums, strict=True):
-                    element = code.local(substitute(a, row | k), schedule.lanes)
-                    for vector, total in zip(vectors, totals, strict=True):
-                        accumulate(code, total, "add", op(operands.multiply, element, vector))
-    return sums
+                    for total, of_column in zip(totals, initial, strict=True):
+                        code.assign(total, of_column + scaled.initial_sum(row))
+            unroll = PERIOD if is_sound else 2
+            for number in code.loop(length // unroll):
+                first = number * unroll
+                self._prefetch(first, unroll, len(rows))
+                for step in range(0, unroll, 2):
+                    if is_sound and step % 4 == 0:
+                        self._pair_of_steps(sums, first + step, elements, is_negative=step > 0)
+                    else:
+                        for place in (first + step, first + step + 1):
+                            self._step(sums, place, elements(place))
+        scales = self._panel_row(self.task.depth)
+        return [
+            [total * scaled.scale(row) * scale for total, scale in zip(totals, scales, strict=True)]
+            for row, totals in zip(rows, sums, strict=True)
+        ]
 
+    def _zeros(self, height: int) -> Sums:
+        task, zero = self.task, const(0, self.task.operands.a.dtype)
+        return [[task.code.local(zero, task.schedule.lanes) for _ in task.vectors] for _ in range(height)]
 
-def _prefetched_lines(task: Blocking, height: int, unroll: int, pace: Index) -> Sequence[int]:
-    """The offsets of the cache lines that each iteration prefetches."""
-    if not task.schedule.prefetch:
-        return ()
-    if not isinstance(pace, int):
-        # The row count is free. A low tile occurs only if there are few tiles, so it prefetches all of the panel.
-        pace = task.width if height < task.schedule.rows - 1 else 1
-    return range(0, pace * unroll, CACHE_LINE_BYTES // task.operands.b.dtype.itemsize)
+    def _panel_row(self, number: Index) -> list[Local]:
+        start = self.panel.start + number * self.task.width
+        return [self.task.code.local(self.panel.tensor[start + columns]) for columns in self.task.vectors]
 
+    def _step(self, sums: Sums, place: Index, elements: Sequence[Expr]) -> None:
+        """Add the products at one `place` of the segment. `elements` has that of `a` for each row."""
+        code, vectors = self.task.code, self._panel_row(self.segment.first + place)
+        for element, totals in zip(elements, sums, strict=True):
+            splat = code.local(element, self.task.schedule.lanes)
+            for vector, total in zip(vectors, totals, strict=True):
+                code.assign(total, self.task.operands.added(splat, vector, total))
 
-def segments(task: Blocking, results: Tensor | None, height: Index) -> Iterator[Segment]:
-    """Yields the part of the depth to multiply, for the caller to write the code that puts its sums in `results`.
+    def _pair_of_steps(
+        self, sums: Sums, place: Index, elements: Callable[[Index], Sequence[Expr]], *, is_negative: bool
+    ) -> None:
+        code, lanes = self.task.code, self.task.schedule.lanes
+        vectors = list(zip(*(self._panel_row(self.segment.first + place + n) for n in (0, 1)), strict=True))
+        for *pair, totals in zip(elements(place), elements(place + 1), sums, strict=True):
+            splats = [code.local(element, lanes) for element in pair]
+            for b, total in zip(vectors, totals, strict=True):
+                add_pair(code, total, splats, b, is_negative=is_negative)
 
-    That is all of the depth, unless the sums are long. Then it is one of many, whose results are added in float64.
-    """
-    code, axes = task.code, task.operands.merged_depth[1]
-    if not task.operands.is_long or results is None:
-        yield Segment(axes, {})
-        return
-    # The innermost axes go into a segment whole, as far as they fit. The next one is cut into parts of `steps`.
-    cut, terms = len(axes) - 1, 1
-    while isinstance(extent := axes[cut].extent, int) and terms * extent <= SEGMENT_TERMS:
-        cut, terms = cut - 1, terms * extent
-    steps = SEGMENT_TERMS // terms
-    # An empty depth still gets one segment, of no length, which makes the sums zero.
-    grid = (*extents(axes[:cut]), maximum(ceil_div(axes[cut].extent, steps), 1))
-    count, totals = maximum(product(grid), 1), code.scratch(results.size, FLOAT64)
-    for number in code.loop(count):
-        *outer, part = map(code.let, unflatten(number, grid), grid)
-        length = clamp(axes[cut].extent - part * steps, 0, steps)
-        for axis in axes[:cut]:
-            length *= minimum(axis.extent, 1)
-        own = Var(code.let(length, steps + 1), "segment")
-        yield Segment((own, *axes[cut + 1 :]), dict(zip(axes, (*outer, part * steps + own), strict=False)))
-        for _ in code.when(inside(1, count)):
-            for vector in code.loop(height * task.schedule.vectors):
-                at = vector * task.schedule.lanes + lane_of(task.schedule.lanes)
-                total = code.local(cast(results[at], FLOAT64) + guard(inside(0, number), totals[at], 0))
-                code.store(totals, at, total)
-                code.store(results, at, cast(total, results.dtype))
+    def _prefetch(self, place: Index, steps: int, height: int) -> None:
+        """Prefetch the cache lines that are due during so many `steps` from `place`."""
+        task, pace = self.task, self.ahead.pace
+        if not task.schedule.prefetch or self.panel.tensor.role != "constant":
+            return
+        if not isinstance(pace, int):
+            # The row count is free. A low tile occurs only if there are few tiles, so it prefetches all of the panel.
+            pace = task.width if height < task.schedule.rows - 1 else 1
+        for line in range(0, pace * steps, CACHE_LINE_BYTES // self.panel.tensor.dtype.itemsize):
+            task.code.add(Prefetch(self.panel.tensor, self.ahead.start + place * self.ahead.pace + line))

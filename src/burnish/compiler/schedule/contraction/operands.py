@@ -6,13 +6,15 @@ from typing import Self
 
 from burnish.compiler.graph.axes import dense_stage, merge_axes
 from burnish.compiler.graph.families import contraction_operands, unconverted
-from burnish.compiler.ir.expr import Expr, Lookup, Reduce, Tensor, guard, inside, op
+from burnish.compiler.ir.expr import Expr, Lookup, Reduce, Tensor, cast, guard, inside, op
 from burnish.compiler.ir.graph import Stage
-from burnish.compiler.ir.index import Symbol, Var, ceil_div, extents, nominal, nonnegative, product
+from burnish.compiler.ir.index import Index, Symbol, Var, ceil_div, extents, minimum, nominal, nonnegative, product
 from burnish.compiler.ir.node import contains, find, substitute
-from burnish.compiler.ir.scalars import FLOAT32, INT16, INT32
+from burnish.compiler.ir.scalars import BFLOAT16, FLOAT32, INT16, INT32
 from burnish.compiler.schedule.builder import LONGEST_FLOAT32_SUM
-from burnish.compiler.schedule.contraction.packing import Packing
+from burnish.compiler.schedule.contraction.instructions import DOT_PRODUCTS
+
+LONGEST_SEGMENT = 1024
 
 
 @dataclass(frozen=True)
@@ -25,30 +27,44 @@ class Operands:
     rows: tuple[Var, ...]
     column: Var
     depth: tuple[Var, ...]
-    multiply: str = "mul"  # the operation that makes a term of `a` and `b`
+    dot: str = ""  # the instruction, if `a` and `b` are words that each hold several steps along the depth
 
     @classmethod
     @lru_cache(maxsize=1024)
-    def of(cls, stage: Stage) -> Self:
+    def of(cls, stage: Stage, *, has_vectors: bool = True) -> Self:
         a, b = contraction_operands(stage)
         *outer, column = stage.axes
         batch = tuple(axis for axis in outer if axis in b.free)
-        plain = cls(a, b, batch, tuple(axis for axis in outer if axis not in batch), column, stage.inner_axes)
-        is_quantised = a.dtype == INT32 and unconverted(a).dtype == INT16 and unconverted(b).dtype == INT16
-        return plain.paired() if is_quantised else plain
+        rows = tuple(axis for axis in outer if axis not in batch)
+        plain = cls(a, unconverted(b), batch, rows, column, stage.inner_axes)  # a narrow `b` is packed narrow
+        dot = DOT_PRODUCTS.get((unconverted(a).dtype, plain.b.dtype))
+        is_32_bits = a.dtype in (INT32, FLOAT32)
+        return plain.in_words(dot) if dot and is_32_bits and has_vectors else plain
 
-    def paired(self) -> Self:
-        """Take two steps along K at once, since vector units can multiply pairs of int16 and add the products."""
+    def in_words(self, dot: str) -> Self:
+        """Take as many steps along K at once as fit in 32 bits, for a dot-product instruction."""
         *outer, last = self.depth
+        steps = INT32.itemsize // self.b.dtype.itemsize
         if not isinstance(last.extent, int):
             return self
-        pair = Var(ceil_div(last.extent, 2), last.name)
+        word = Var(ceil_div(last.extent, steps), last.name)
+        # A last word that is not full moves back, so that `a` is still one load. `b` has zeros for the repeated steps.
+        moves_back = self.a.dtype == INT32 and last.extent > steps
+        first = minimum(steps * word, last.extent - steps) if moves_back else steps * word
 
-        def both(operand: Expr) -> Expr:
-            low, high = (substitute(operand, {last: 2 * pair + half}) for half in (0, 1))
-            return op("pair", low, guard(inside(2 * pair + 1, last.extent), high, 0))
+        def packed(operand: Expr, lowest: Index) -> Expr:
+            bits = cast(operand, INT16, keep_bits=True) if operand.dtype == BFLOAT16 else operand
+            places = [first + step for step in range(steps)]
+            values = (cast(substitute(bits, {last: place}), INT32) for place in places)
+            held = (inside(place - lowest, last.extent - lowest) for place in places)
+            return cast(op("pack", *map(guard, held, values, [0] * steps)), self.a.dtype, keep_bits=True)
 
-        return replace(self, a=both(self.a), b=both(self.b), depth=(*outer, pair), multiply="dot2")
+        a, b = packed(unconverted(self.a), 0), packed(self.b, steps * word if moves_back else 0)
+        return replace(self, a=a, b=b, depth=(*outer, word), dot=dot)
+
+    def added(self, a: Expr, b: Expr, total: Expr) -> Expr:
+        """`total` plus the product of an element of `a` and one of `b`."""
+        return op(self.dot or "fma", a, cast(b, a.dtype), total)
 
     @cached_property
     def merged_depth(self) -> tuple[Expr, tuple[Var, ...]]:
@@ -60,6 +76,11 @@ class Operands:
     def is_long(self) -> bool:
         """Whether the sums may have so many terms that a float32 accumulator would drift."""
         return self.a.dtype == FLOAT32 and not nonnegative(LONGEST_FLOAT32_SUM - product(extents(self.depth)))
+
+    @property
+    def longest_segment(self) -> int:
+        """The most terms that may be added in float32 before they join a float64 total; or 0 for any number."""
+        return LONGEST_SEGMENT if self.is_long else 0
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
@@ -75,6 +96,3 @@ class Operands:
             case [Tensor(role="constant") as tensor] if not contains((Symbol, Lookup), self.b, count):
                 return nonnegative(tensor.size - count)
         return False
-
-    def packing(self, width: int) -> Packing:
-        return Packing(find(Tensor, self.b)[0], self.b, self.batch, self.depth, self.column, width)

@@ -26,7 +26,16 @@ class Packing(Recipe):
     @property
     def shape(self) -> tuple[int, ...]:
         panels = ceil_div(self.column.extent, self.width)
-        return tuple(map(nominal, (*extents(self.batch), panels, *extents(self.depth), self.width)))
+        rows = product(extents(self.depth)) + self.extra_rows
+        return tuple(map(nominal, (*extents(self.batch), panels, rows, self.width)))
+
+    @property
+    def extra_rows(self) -> int:
+        """How many rows at the end of each panel `finished` fills."""
+        return 0
+
+    def finished(self, panels: Array) -> Array:
+        return panels
 
     def apply(self, weights: Array) -> Array:
         return self._packed(self._unpacked(weights))
@@ -46,18 +55,19 @@ class Packing(Recipe):
         return evaluate(self.source, (*self.batch, *self.depth, self.column), {self.tensor: weights.reshape(-1)})
 
     def _packed(self, view: Array) -> Array:
-        """Rearrange [..., *depth, columns] into [..., panel, *depth, width]."""
+        """Rearrange [..., *depth, columns] into [..., panel, K, width]."""
         panel_axis = view.ndim - 1 - len(self.depth)
         whole, rest = divmod(view.shape[-1], self.width)
         panels = whole + 1 if rest else whole
-        shape = (*view.shape[:panel_axis], panels, *view.shape[panel_axis:-1], self.width)
-        packed = np.empty(shape, view.dtype)
-        by_panel = np.moveaxis(packed, panel_axis, -2)
+        outer, (rows, width) = (*view.shape[:panel_axis], panels), self.shape[-2:]
+        packed = np.empty((*outer, rows, width), view.dtype)
+        weights = packed[..., : rows - self.extra_rows, :].reshape(*outer, *view.shape[panel_axis:-1], width)
+        by_panel = np.moveaxis(weights, panel_axis, -2)
         by_panel[..., :whole, :] = view[..., : whole * self.width].reshape(*view.shape[:-1], whole, self.width)
         if rest:
             by_panel[..., whole, :rest] = view[..., whole * self.width :]
             by_panel[..., whole, rest:] = 0
-        return packed
+        return self.finished(packed)
 
     def offset(self, flat: Index) -> Index:
         """Map an offset in `tensor`, which must be laid out as [*batch, *depth, column], to the packed offset."""

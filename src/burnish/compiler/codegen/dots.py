@@ -1,0 +1,64 @@
+"""Machine code for the dot products of `ir/scalars.py`: one instruction if the target has it, or else plain steps."""
+
+from burnish.compiler.codegen.writer import LlvmValue, Writer, literal
+from burnish.compiler.ir.scalars import DOT_ELEMENTS, FLOAT32, INT16, INT32, DType
+
+# For an operation and a number of lanes: the features of which one is needed, and the intrinsic.
+_VNNI, _BF16 = ("avx512vnni", "avxvnni"), ("avx512bf16",)
+_INTRINSICS = {
+    ("dot_u8", 16): (_VNNI[:1], "x86.avx512.vpdpbusd.512"),
+    ("dot_u8", 8): (_VNNI, "x86.avx512.vpdpbusd.256"),
+    ("dot_u8", 4): (("i8mm",), "aarch64.neon.usdot.v4i32.v16i8"),
+    ("dot_i8", 4): (("dotprod",), "aarch64.neon.sdot.v4i32.v16i8"),
+    ("dot_bf16", 16): (_BF16, "x86.avx512bf16.dpbf16ps.512"),
+    ("dot_bf16", 8): (_BF16, "x86.avx512bf16.dpbf16ps.256"),
+    ("dot_bf16", 4): (("bf16",), "aarch64.neon.bfdot.v4f32.v8bf16"),
+    # These take no total. LLVM joins them with the addition where the target has VNNI.
+    ("dot_i16", 16): (("avx512bw",), "x86.avx512.pmaddw.d.512"),
+    ("dot_i16", 8): (("avx2",), "x86.avx2.pmadd.wd"),
+    ("dot_i16", 4): (("x86_64",), "x86.sse2.pmadd.wd"),
+}
+_PARTS = {"dot_u8": "i8", "dot_i8": "i8", "dot_i16": "i16", "dot_bf16": "bfloat"}
+
+
+def dot(out: Writer, name: str, a: LlvmValue, b: LlvmValue, total: LlvmValue) -> LlvmValue:
+    types = DOT_ELEMENTS[name]
+    steps = INT32.itemsize // types[0].itemsize
+    features, intrinsic = _INTRINSICS.get((name, a.lanes), ((), ""))
+    if any(feature in out.features for feature in features):
+        kind = f"<{steps * a.lanes} x {_PARTS[name]}>"
+        parts = ", ".join(f"{kind} {out.name(f'bitcast {x} to {kind}')}" for x in (a, b))
+        if name == "dot_i16":
+            products = out.like(f"{out.declare(a.type, f'llvm.{intrinsic}', [kind, kind])}({parts})", a)
+            return out.binary("add", products, total)
+        return out.like(f"{out.declare(a.type, f'llvm.{intrinsic}', [a.type, kind, kind])}({total}, {parts})", a)
+    for step in range(steps):
+        x, y = (_element(out, word, step, dtype) for word, dtype in zip((a, b), types, strict=True))
+        if name == "dot_bf16":
+            total = out.intrinsic("fmuladd", x, y, total)
+        elif name == "dot_i16" and "neon" in out.features and a.lanes == 4:
+            # Left to itself, LLVM widens first and multiplies in 32 bits.
+            x, y = (out.convert("trunc", each, INT16) for each in (x, y))
+            head = out.declare(a.type, "llvm.aarch64.neon.smull.v4i32", [x.type, y.type])
+            total = out.binary("add", out.like(f"{head}({x}, {y})", a), total)
+        else:
+            total = out.binary("add", out.binary("mul", x, y), total)
+    return total
+
+
+def pack(out: Writer, *elements: LlvmValue) -> LlvmValue:
+    """Put the low bits of each element into one int32, the first one lowest."""
+    bits, word = 32 // len(elements), literal(0, INT32)
+    for step, element in enumerate(elements):
+        low = out.binary("and", element, literal(2**bits - 1, INT32))
+        word = out.binary("or", word, out.binary("shl", low, literal(bits * step, INT32)))
+    return word
+
+
+def _element(out: Writer, word: LlvmValue, step: int, dtype: DType) -> LlvmValue:
+    """One element of each word, widened to 32 bits."""
+    bits = 8 * dtype.itemsize
+    top = out.binary("shl", out.convert("bitcast", word, INT32), literal(32 - bits * (step + 1), INT32))
+    if word.dtype == FLOAT32:
+        return out.convert("bitcast", out.binary("and", top, literal(-(2**16), INT32)), FLOAT32)
+    return out.binary("ashr" if dtype.kind == "i" else "lshr", top, literal(32 - bits, INT32))
