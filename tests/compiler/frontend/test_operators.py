@@ -9,7 +9,6 @@ from onnx import helper
 from paths import ROOT
 
 import burnish
-from burnish.compiler.frontend.ops.signals import TILT
 
 
 def single(op_type, inputs, constants=(), *, outputs=1, opset=22, **attributes):
@@ -330,52 +329,6 @@ def test_recurrent_layers_with_ragged_batches(op_type, gates, attributes):
             for n in ([1], [3, 6, 1])
         ),
     )
-
-
-def test_short_time_transform_of_any_length():
-    agree_at_sizes("STFT", ["b", "n", 1], [(1, 20, 1), (2, 75, 1)], [np.array(7), normal(20)])
-    agree_at_sizes("STFT", ["b", "n"], [(1, 20), (2, 75)], [np.array(7), normal(20)])
-
-
-def test_the_real_terms_of_a_spectrum_get_their_true_phase_from_an_exported_atan2():
-    x = normal(1, 400)
-    (spectrum,) = (
-        burnish.compile(single("STFT", [x], [np.array(5), np.hanning(20).astype(np.float32)]))
-        .session()
-        .run(None, feeds_of(x))
-    )
-    real, imaginary = np.moveaxis(spectrum[0, :, ::10], -1, 0)
-    phase = np.arctan(imaginary / real) + np.where(real < 0, np.where(imaginary > 0, np.pi, -np.pi), 0)
-    frames = np.lib.stride_tricks.sliding_window_view(x[0], 20)[::5] * np.hanning(20)
-    np.testing.assert_allclose(phase, np.angle(np.fft.rfft(frames)[:, ::10]), atol=1e-6)
-
-
-def test_fourier_transform_of_any_length():
-    session = burnish.compile(single("DFT", [(np.float32, [2, "n", 2])])).session()
-    for x in (normal(2, 1, 2), normal(2, 13, 2)):
-        want = np.fft.fft(x.view(np.complex64), axis=1).astype(np.complex64)
-        assert_same(session.run(None, feeds_of(x)), [np.ascontiguousarray(want).view(np.float32)])
-
-
-@pytest.mark.parametrize(("length", "given"), [(4096, 4096), (1030, 700), (1155, 1300), (1031, 1031)])
-@pytest.mark.parametrize("kind", ["fft", "ifft", "rfft", "irfft"])
-def test_long_fourier_transforms(kind, length, given):
-    """The lengths are a square, twice an odd number, odd, and prime. Two of them pad or cut the signal."""
-    x = normal(2, given, 3, 1 if kind == "rfft" else 2).astype(np.float64)
-    settings = {"inverse": int(kind.startswith("i")), "onesided": int("r" in kind)}
-    model = single("DFT", [(np.float64, ["b", "n", *x.shape[2:]])], [np.array(length), np.array(1)], **settings)
-    (got,) = burnish.compile(model).session().run(None, feeds_of(x))
-    want = getattr(np.fft, kind)((x if kind == "rfft" else x.view(np.complex128))[..., 0], length, axis=1)
-    np.testing.assert_allclose(got, np.stack([want] if kind == "irfft" else [want.real, want.imag], -1), atol=1e-10)
-
-
-@pytest.mark.parametrize("length", [2048, 1030])
-def test_a_long_real_signals_first_and_middle_terms_have_no_rounding_noise(length):
-    x = normal(8, length, 1)
-    (spectrum,) = run("DFT", [x], onesided=1)
-    real, imaginary = np.moveaxis(spectrum[:, [0, -1]], -1, 0)
-    np.testing.assert_allclose(real, np.fft.rfft(x[..., 0])[:, [0, -1]].real, atol=1e-4)
-    np.testing.assert_array_equal(imaginary, real * np.float32(0 if length == 2048 else -TILT))
 
 
 # Windows

@@ -1,25 +1,26 @@
-"""Fourier transforms, as products with matrices of sines and cosines, and the mel filter bank."""
+"""Fourier transforms and the mel filter bank. A short transform is one matrix product, and a long one an FFT."""
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from burnish.compiler.frontend.context import Context, Element
+from burnish.compiler.frontend.context import Context
+from burnish.compiler.frontend.control_flow import join_branches, make_branch
 from burnish.compiler.frontend.ops.arguments import one_index, one_number, require_rank, require_shape
+from burnish.compiler.frontend.ops.fft import fft
 from burnish.compiler.frontend.ops.resize import as_float
 from burnish.compiler.frontend.ops.table import operator
+from burnish.compiler.frontend.ops.unit_roots import Roots, table
 from burnish.compiler.frontend.ops.views import replaced, reshaped
 from burnish.compiler.frontend.reader import element_type
-from burnish.compiler.ir.evaluate import evaluate
-from burnish.compiler.ir.expr import Expr, Tensor, cast, guard, inside, op, select, value_of
-from burnish.compiler.ir.graph import axes_for
-from burnish.compiler.ir.index import Index, Shape, Symbol, minimum, nominal, product
-from burnish.compiler.ir.node import find
+from burnish.compiler.ir.expr import Const, Expr, Tensor, cast, guard, inside, op, select, value_of
+from burnish.compiler.ir.index import Index, Shape, minimum, nonnegative, product
 from burnish.compiler.ir.scalars import FLOAT64
 
-LONGEST_DIRECT = 1024  # a longer transform is split into two shorter ones, if its length is fixed and no prime
-MAX_STORED_BASIS = 1 << 23  # elements: a larger DFT matrix is computed at run time, not stored
+MOST_DIRECT_TERMS = 256  # multiply-adds for each point: up to here a product with the DFT matrix beats the FFT
+LONGEST_FREE_DIRECT = 256  # the same for a free length, whose FFT costs more
 # The first and middle terms of a real signal's spectrum are real, and a negative one has the phase +pi. But PyTorch
 # exports atan2 in a form that gives -pi unless the imaginary part is above 0. Vocoders still work on onnxruntime, whose
 # rounding errors tip it that way at lengths that are no power of two. So at those, the terms are turned by this angle.
@@ -35,104 +36,117 @@ def _transformed(node: Context, x: Tensor, axis: int, length: Index) -> Tensor:
     if x.shape[-1] not in allowed:
         node.fail(f"the last dimension of its input must be {' or '.join(map(str, allowed))}, not {x.shape[-1]}")
     node.require(length - 1, f"its length must be at least 1, not {length}")
-    tilts = not inverse and x.shape[-1] == 1 and isinstance(length, int) and length.bit_count() > 1
-    return _Transform(length, inverse, onesided, tilts).apply(node, x, axis)
+    return _Transform(node, x, axis, length, inverse, onesided).result()
 
 
 @dataclass(frozen=True, slots=True)
 class _Transform:
+    """The transform of `x` along `axis`, and the two ways to compute it."""
+
+    node: Context
+    x: Tensor
+    axis: int
     length: Index
     inverse: bool
-    onesided: bool = False
-    tilts: bool = False
+    onesided: bool
 
     @property
     def to_real(self) -> bool:
         return self.inverse and self.onesided
 
-    def apply(self, node: Context, x: Tensor, axis: int) -> Tensor:
-        half = self.length // 2 + 1
-        inputs = (minimum(x.shape[axis], half if self.to_real else self.length), x.shape[-1])
-        outputs = (half if self.onesided and not self.inverse else self.length, 1 if self.to_real else 2)
-        shape = (*replaced(x.shape, axis, outputs[0])[:-1], outputs[1])
-        if isinstance(self.length, int) and self.length > LONGEST_DIRECT and (rows := _factor(self.length)) > 1:
-            return node.compute(shape, self._factored(node, x, axis, inputs[0], rows))
+    @property
+    def from_real(self) -> bool:
+        return not self.inverse and self.x.shape[-1] == 1
+
+    @property
+    def tilts(self) -> bool:
+        return self.from_real and isinstance(self.length, int) and self.length.bit_count() > 1
+
+    @property
+    def inputs(self) -> Shape:
+        """The numbers of terms and of parts that are read."""
+        return minimum(self.x.shape[self.axis], self.length // 2 + 1 if self.to_real else self.length), self.x.shape[-1]
+
+    @property
+    def outputs(self) -> tuple[Index, int]:
+        return self.length // 2 + 1 if self.onesided and not self.inverse else self.length, 1 if self.to_real else 2
+
+    @property
+    def roots(self) -> Roots:
+        return Roots(self.length, 1 if self.inverse else -1, self.x.dtype)
+
+    def result(self) -> Tensor:
+        if isinstance(self.length, int):
+            longest = (self.length // 2 + 1 if self.to_real else self.length, self.x.shape[-1])
+            is_short = nonnegative(MOST_DIRECT_TERMS * self.length - product(longest + self.outputs))
+            return self._direct(self.inputs, self.outputs) if is_short else self._fast()
+        is_short_now = value_of(self.length) <= LONGEST_FREE_DIRECT
+        if isinstance(is_short_now, Const):
+            return self._bounded_direct() if is_short_now.value else self._fast()
+        short = make_branch(self.node, is_short_now, lambda: [self._bounded_direct()])
+        return join_branches(self.node, short, make_branch(self.node, ~is_short_now, lambda: [self._fast()]))[0]
+
+    def _shape(self, outputs: Shape) -> Shape:
+        return *replaced(self.x.shape, self.axis, outputs[0])[:-1], outputs[1]
+
+    def _direct(self, inputs: Shape, outputs: Shape) -> Tensor:
+        """Multiply by the DFT matrix."""
+        x, axis = self.x, self.axis
 
         def entry(i: Shape) -> Expr:
-            """Return an element of the DFT matrix, indexed by the input's position and part, and then the output's."""
+            """Return an element of the matrix, indexed by the input's position and part, and then the output's."""
             n, part, k, result_part = i
-            value = self._rotation(n * k, part, result_part)
+            value = self.roots.rotation(n, k, part, result_part)
             if self.tilts:
-                value = select(self._is_tilted(k, result_part), self._rotation(n * k, 0, 0) * -TILT, value)
-            value = self._weighted(n, value)
-            return cast(value / as_float(self.length, FLOAT64) if self.inverse else value, x.dtype)
+                value = select(self._vanishes(k, result_part), self.roots.power(n, k, 0) * -TILT, value)
+            return self._scaled(self._weighted(n, value))
 
-        basis = _table(node, inputs + outputs, entry)
-        return node.reduce(
-            "add", shape, inputs, lambda i, r: x[(*replaced(i, axis, r[0])[:-1], r[1])] * basis[(*r, i[axis], i[-1])]
+        basis = table(self.node, inputs + outputs, entry)
+
+        def term(i: Shape, r: Shape) -> Expr:
+            return x[(*replaced(i, axis, r[0])[:-1], r[1])] * basis[(*r, i[axis], i[-1])]
+
+        return self.node.reduce("add", self._shape(outputs), inputs, term)
+
+    def _bounded_direct(self) -> Tensor:
+        """The direct form for a free length. Its matrix takes memory even in runs that skip it, so it is bounded."""
+        inputs, outputs = ((minimum(n, LONGEST_FREE_DIRECT), parts) for n, parts in (self.inputs, self.outputs))
+        result = self._direct(inputs, outputs)
+        return self.node.compute(
+            self._shape(self.outputs), lambda i: guard(inside(i[self.axis], outputs[0]), result[i], 0)
         )
 
-    def _factored(self, node: Context, x: Tensor, axis: int, count: Index, rows: int) -> Element:
-        """Take one step of Cooley and Tukey's method, on the first `count` elements and zeros after them.
-
-        The signal is read as a matrix, row by row. Its columns are transformed, each element is turned by its twiddle
-        factor, and then its rows are transformed. The spectrum is the result, read column by column.
-        """
-        columns = self.length // rows
+    def _fast(self) -> Tensor:
+        x, axis = self.x, self.axis
 
         def sample(i: Shape) -> Expr:
-            n = i[axis] * columns + i[axis + 1]
-            return guard(inside(n, count), self._weighted(n, x[(*i[:axis], n, *i[axis + 2 :])]), 0)
+            return self._weighted(i[-2], x[(*i[:axis], i[-2], *i[axis:-2], i[-1])])
 
-        def turned(i: Shape) -> Expr:
-            real, imaginary = (first[(*i[:-1], part)] * twiddles[i[axis], i[axis + 1], part, i[-1]] for part in (0, 1))
-            return real + imaginary
+        def element(i: Shape) -> Expr:
+            term = partial(spectrum, replaced(i, axis)[:-1], i[axis])
+            if not self.from_real:
+                return self._scaled(term(i[-1]))
+            # Twiddle factors leave rounding errors in the parts that vanish, and their signs would decide the phase.
+            vanishing = term(0) * -TILT if self.tilts else term(0) - term(0)
+            return select(self._vanishes(i[axis], i[-1]), vanishing, term(i[-1]))
 
-        def term(i: Shape) -> Expr:
-            place = (*i[:axis], i[axis] % rows, i[axis] // rows, *i[axis + 1 : -1])
-            value = second[(*place, i[-1])]
-            return select(self._is_tilted(i[axis], i[-1]), second[(*place, 0)] * -TILT, value) if self.tilts else value
-
-        matrix = node.compute((*x.shape[:axis], rows, columns, *x.shape[axis + 1 :]), sample)
-        first = _Transform(rows, self.inverse).apply(node, matrix, axis)
-        twiddles = _table(node, (rows, columns, 2, 2), lambda i: cast(self._rotation(i[0] * i[1], *i[2:]), x.dtype))
-        second = _Transform(columns, self.inverse).apply(node, node.compute(first.shape, turned), axis + 1)
-        return term
-
-    def _rotation(self, steps: Index, part: Index, result_part: Index) -> Expr:
-        """Return an element of the 2x2 matrix that turns a complex number by `steps / length` of a circle."""
-        turn = as_float(steps % self.length, FLOAT64) / as_float(self.length, FLOAT64)
-        angle = turn * (2 * math.pi if self.inverse else -2 * math.pi)
-        # Quarter turns are exact, so that a real signal's first and middle terms have no imaginary part.
-        cosine = select(op("eq", op("abs", turn - 0.5), 0.25), 0, op("cos", angle))
-        sine = select(op("eq", turn, 0.5), 0, op("sin", angle))
-        return select(op("eq", value_of(part), result_part), cosine, sine * as_float(result_part - part, FLOAT64))
+        signals = self.node.compute((*replaced(x.shape, axis)[:-1], *self.inputs), sample)
+        spectrum = fft(self.node, signals, self.roots, *self.outputs)
+        return self.node.compute(self._shape(self.outputs), element)
 
     def _is_first_or_middle(self, position: Index) -> Expr:
-        return op("eq", value_of(2 * position % self.length), 0)
+        return op("eq", value_of(position), 0) | op("eq", value_of(2 * position), self.length)
 
-    def _is_tilted(self, position: Index, part: Index) -> Expr:
+    def _vanishes(self, position: Index, part: Index) -> Expr:
+        """Whether this part of a real signal's spectrum is always zero."""
         return self._is_first_or_middle(position) & op("eq", value_of(part), 1)
 
     def _weighted(self, position: Index, value: Expr) -> Expr:
         """In half a spectrum, the omitted conjugate terms double all but the zero and Nyquist frequencies."""
         return select(self._is_first_or_middle(position), value, 2 * value) if self.to_real else value
 
-
-def _factor(length: int) -> int:
-    """Return the largest divisor up to the square root, or 1.
-
-    An even length keeps an even quotient, so that its middle term meets no twiddle factor, and stays exactly real.
-    """
-    return next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0 and length // n % 2 == length % 2)
-
-
-def _table(node: Context, shape: Shape, entry: Element) -> Tensor:
-    """Define a tensor that reads no other, as a constant unless it is large or depends on the dimensions."""
-    axes, index = axes_for(shape)
-    if find(Symbol, *shape, body := entry(index)) or nominal(product(shape)) > MAX_STORED_BASIS:
-        return node.compute(shape, entry)
-    return node.builder.constant(evaluate(body, axes, {}).reshape(tuple(map(nominal, shape))))
+    def _scaled(self, value: Expr) -> Expr:
+        return value / as_float(self.length, value.dtype) if self.inverse else value
 
 
 @operator("DFT")
