@@ -87,8 +87,8 @@ def sources(*values: Index) -> list[Tensor]:
 class Stage:
     """One loop nest with one store: for all values of `axes` at which `where` holds, output[index] = body.
 
-    No axis has extent 1. All the reductions in the body run over the same axes. A scatter runs its iterations in
-    order, and may read what it has written.
+    No axis has extent 1. All the reductions in the body run over the same axes. A scatter acts as if its iterations
+    ran in order, and may read what it has written.
     """
 
     output: Tensor

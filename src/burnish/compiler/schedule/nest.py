@@ -9,7 +9,7 @@ With one lane and tiles of one, this is the plain nest that can run any kernel, 
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from burnish.compiler.ir.expr import (
     TRUE,
@@ -30,9 +30,12 @@ from burnish.compiler.ir.index import Index, Shape, Var, ceil_div, extents, mini
 from burnish.compiler.ir.loops import Function
 from burnish.compiler.ir.node import Node, find, substitute
 from burnish.compiler.schedule.builder import NO_AXIS, LoopBuilder, accumulate, accumulator, lane_of
-from burnish.compiler.schedule.decisions import Decider
+from burnish.compiler.schedule.decisions import Decider, part_sizes
+from burnish.compiler.schedule.independence import independent_axes
 from burnish.compiler.schedule.sizes import TASK_WORK, decide_lanes, natural_lanes
 from burnish.target import Target
+
+SHORTEST_SCATTERED_PART = 64  # elements: tasks that update shorter neighbouring parts contend for cache lines
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,9 +57,7 @@ def _looped_axes(stage: Stage) -> list[Var]:
 def decide(stage: Stage, target: Target, decider: Decider) -> NestSchedule:
     *_, row, column = _looped_axes(stage)
     if stage.family == "scatter":
-        if stride(stage.index[0], column) != 1:  # two lanes might hit the same element
-            return NestSchedule(lanes=1)
-        return NestSchedule(lanes=natural_lanes(stage, target, column.extent))
+        return _decide_scatter(stage, target, decider)
     lanes = decide_lanes(stage, target, column.extent, decider)
     taps = max(nominal(product(extents(stage.inner_axes))), 1)
     terms = taps * nominal(product(extents(stage.unrolled_axes)))
@@ -81,18 +82,41 @@ def decide(stage: Stage, target: Target, decider: Decider) -> NestSchedule:
     return NestSchedule(lanes, vectors, rows, column_tiles, row_tiles, unroll)
 
 
+def _decide_scatter(stage: Stage, target: Target, decider: Decider) -> NestSchedule:
+    """Size the blocks along those of the row and the column that tasks may share out."""
+    *_, row, column = _looped_axes(stage)
+    independent = independent_axes(stage)
+    is_contiguous = stride(stage.index[0], column) == 1  # or else two lanes might hit the same element
+    lanes = natural_lanes(stage, target, column.extent) if is_contiguous else 1
+    ordered = max(nominal(product(axis.extent for axis in stage.axes if axis not in independent)), 1)
+    columns = max(nominal(column.extent), 1) if column in independent else 1
+    schedule = NestSchedule(lanes)
+    if column in independent:
+        # A task jumps from one update's place to the next, so the columns are cut only to give each thread a task.
+        others = max(nominal(product(axis.extent for axis in independent if axis is not column)), 1)
+        parts = -(-target.threads // others)
+        width = max(TASK_WORK // ordered, -(-columns // parts), SHORTEST_SCATTERED_PART)
+        tiles = decider.among("column_tiles", -(-width // lanes), part_sizes(ceil_div(column.extent, lanes)))
+        schedule = replace(schedule, column_tiles=tiles)
+    if row in independent:
+        rows = max(TASK_WORK // (ordered * columns), SHORTEST_SCATTERED_PART // max(nominal(independent[row]), 1))
+        schedule = replace(schedule, row_tiles=decider.part("row_tiles", rows, row.extent))
+    return schedule
+
+
 def lower(stage: Stage, schedule: NestSchedule) -> Function:
-    *rest, row, column = _looped_axes(stage)
+    *rest, row, column = axes = _looped_axes(stage)
+    ordered = {axis for axis in axes if stage.family == "scatter" and axis not in independent_axes(stage)}
+    if {row, column} <= ordered:  # a block of several rows would go before the rest of its first
+        schedule = replace(schedule, row_tiles=1)
     row_blocks = ceil_div(row.extent, schedule.rows * schedule.row_tiles)
     column_blocks = ceil_div(column.extent, schedule.lanes * schedule.vectors * schedule.column_tiles)
     grid = [*extents(rest), row_blocks, column_blocks]
-    if stage.family == "scatter":  # one task, in order
-        code = LoopBuilder([])
-        for point in code.nest([Var(extent, f"g{n}") for n, extent in enumerate(grid)]):
-            _block(code, stage, schedule, tuple(point.values()))
-    else:
-        code = LoopBuilder(grid)
-        _block(code, stage, schedule, code.place)
+    # Each task runs through the ordered axes by itself.
+    loops = {n: Var(extent, f"g{n}") for n, extent in enumerate(grid) if axes[n] in ordered}
+    code = LoopBuilder([1 if n in loops else extent for n, extent in enumerate(grid)])
+    for point in code.nest(list(loops.values())):
+        _block(code, stage, schedule, tuple(point[loops[n]] if n in loops else at for n, at in enumerate(code.place)))
     return code.function(stage.output)
 
 

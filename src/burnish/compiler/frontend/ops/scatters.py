@@ -13,7 +13,7 @@ from burnish.compiler.frontend.ops.sources import filled
 from burnish.compiler.frontend.ops.table import operator
 from burnish.compiler.frontend.ops.views import replaced
 from burnish.compiler.ir.expr import Expr, Tensor, cast, const, op, select, value_of
-from burnish.compiler.ir.index import Shape
+from burnish.compiler.ir.index import Shape, minimum
 from burnish.compiler.ir.scalars import BOOL
 
 # With the first opset of each. ONNX added "max" and "min" in 18, but onnxruntime takes them in 16 too.
@@ -45,7 +45,10 @@ def _scattered(node: Context, x: Tensor, place: Callable[[Shape], Shape], update
 @operator("Scatter", "ScatterElements")
 def scatter_elements(node: Context, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     require_shape(node, updates, "updates", indices.shape)
-    return _scattered(node, x, element_indexer(node, x, indices), updates)
+    place, axis = element_indexer(node, x, indices), node.axis(node.attribute("axis"), x.rank)
+    # That the other axes lie within the data is checked in each run. The minima show the schedule that they do.
+    shape = replaced(tuple(map(minimum, updates.shape, x.shape)), axis, updates.shape[axis])
+    return _scattered(node, x, place, node.compute(shape, updates.__getitem__))
 
 
 @operator("ScatterND")
