@@ -22,6 +22,7 @@ TASKS_PER_THREAD = 4
 LIGHT_EPILOGUE = 32  # nodes: a larger epilogue is a loop by default
 SEGMENTS = (128, 192, 256, 384, 512, 768, 1024)  # the lengths that a segment may have
 COLUMNS_PER_TASK = 384  # if a task's rows are worth using for several panels
+LEAST_SHARED_BYTES = 96 * 1024  # of weights for one row, which take a microsecond: handing over a part may take as long
 FEWEST_PAIRED_ROWS = 48  # in a task of Winograd's inner product: with fewer it waits for the weights
 
 
@@ -75,6 +76,8 @@ def decide(stage: Stage, target: Target, decider: Decider) -> ContractionSchedul
             panels -= 1
         else:
             block_tiles = -(-min(block_tiles, tiles) // 2)
+    if target.threads > 1 and _is_too_small_to_share(operands):
+        has_panels, panels = True, panel_count
     block_tiles = decider.part("block_tiles", block_tiles, ceil_div(row_count, rows))
     group_blocks = 1 if weights_stay or not operands.is_packed else int(1.5 * ROWS_PER_FETCH // (rows * block_tiles))
 
@@ -94,6 +97,14 @@ def decide(stage: Stage, target: Target, decider: Decider) -> ContractionSchedul
         segment=segment,
         panels=decider.part("panels", panels, panel_count) if has_panels else 1,
         pairing=pairing,
+    )
+
+
+def _is_too_small_to_share(operands: Operands) -> bool:
+    """Whether one task is best, as for a step of a small recurrent layer. Two rows take no longer than one."""
+    (batch, m, n, k), is_fixed = operands.sizes, isinstance(product(extents(operands.rows)), int)
+    return (
+        operands.is_packed and is_fixed and batch * -(-m // 2) * n * k * operands.b.dtype.itemsize < LEAST_SHARED_BYTES
     )
 
 
