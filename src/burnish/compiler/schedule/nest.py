@@ -30,7 +30,7 @@ from burnish.compiler.ir.index import Index, Shape, Var, ceil_div, extents, mini
 from burnish.compiler.ir.loops import Function
 from burnish.compiler.ir.node import Node, find, substitute
 from burnish.compiler.schedule.builder import NO_AXIS, LoopBuilder, accumulate, accumulator, lane_of
-from burnish.compiler.schedule.decisions import Decider, part_sizes
+from burnish.compiler.schedule.decisions import Decider
 from burnish.compiler.schedule.independence import independent_axes
 from burnish.compiler.schedule.sizes import TASK_WORK, decide_lanes, natural_lanes
 from burnish.target import Target
@@ -57,7 +57,7 @@ def _looped_axes(stage: Stage) -> list[Var]:
 def decide(stage: Stage, target: Target, decider: Decider) -> NestSchedule:
     *_, row, column = _looped_axes(stage)
     if stage.family == "scatter":
-        return _decide_scatter(stage, target, decider)
+        return _scatter_schedule(stage, target)
     lanes = decide_lanes(stage, target, column.extent, decider)
     taps = max(nominal(product(extents(stage.inner_axes))), 1)
     terms = taps * nominal(product(extents(stage.unrolled_axes)))
@@ -82,25 +82,24 @@ def decide(stage: Stage, target: Target, decider: Decider) -> NestSchedule:
     return NestSchedule(lanes, vectors, rows, column_tiles, row_tiles, unroll)
 
 
-def _decide_scatter(stage: Stage, target: Target, decider: Decider) -> NestSchedule:
-    """Size the blocks along those of the row and the column that tasks may share out."""
+def _scatter_schedule(stage: Stage, target: Target) -> NestSchedule:
+    """Size the blocks that tasks share out. Nothing is left to the tuner, since the time depends on the indices."""
     *_, row, column = _looped_axes(stage)
     independent = independent_axes(stage)
     is_contiguous = stride(stage.index[0], column) == 1  # or else two lanes might hit the same element
     lanes = natural_lanes(stage, target, column.extent) if is_contiguous else 1
+    schedule = NestSchedule(lanes)
     ordered = max(nominal(product(axis.extent for axis in stage.axes if axis not in independent)), 1)
     columns = max(nominal(column.extent), 1) if column in independent else 1
-    schedule = NestSchedule(lanes)
     if column in independent:
         # A task jumps from one update's place to the next, so the columns are cut only to give each thread a task.
         others = max(nominal(product(axis.extent for axis in independent if axis is not column)), 1)
         parts = -(-target.threads // others)
         width = max(TASK_WORK // ordered, -(-columns // parts), SHORTEST_SCATTERED_PART)
-        tiles = decider.among("column_tiles", -(-width // lanes), part_sizes(ceil_div(column.extent, lanes)))
-        schedule = replace(schedule, column_tiles=tiles)
+        schedule = replace(schedule, column_tiles=-(-width // lanes))
     if row in independent:
-        rows = max(TASK_WORK // (ordered * columns), SHORTEST_SCATTERED_PART // max(nominal(independent[row]), 1))
-        schedule = replace(schedule, row_tiles=decider.part("row_tiles", rows, row.extent))
+        fewest = -(-SHORTEST_SCATTERED_PART // max(nominal(independent[row]), 1))
+        schedule = replace(schedule, row_tiles=max(TASK_WORK // (ordered * columns), fewest))
     return schedule
 
 
