@@ -9,9 +9,9 @@ from burnish.compiler.graph.alignment import Alignment, alignments
 from burnish.compiler.graph.patterns import find_convolution
 from burnish.compiler.ir.expr import Load, Tensor
 from burnish.compiler.ir.graph import Stage
-from burnish.compiler.ir.index import Index, extents, maximum, nominal, product
+from burnish.compiler.ir.index import Index, Quotient, extents, maximum, nominal, product
 from burnish.compiler.ir.loops import Block, Function, Let, Run
-from burnish.compiler.ir.node import Node
+from burnish.compiler.ir.node import Node, contains
 from burnish.compiler.ir.program import Kernel, Recipe
 from burnish.compiler.ir.scalars import UINT8
 from burnish.compiler.schedule import families
@@ -154,9 +154,9 @@ def _best_rows(alignment: Alignment, target: Target, is_finest: bool) -> int:
     weights = {tensor for stage in alignment.stages for tensor in stage.inputs if tensor.role == "constant"}
     room_bytes = target.l2_bytes * 3 // 4 - sum(nominal(tensor.size) * tensor.dtype.itemsize for tensor in weights)
     enough_tiles = TILES_PER_THREAD * target.threads
-    # A free number of rows may be a batch of one. If nothing else can be shared out, the run sizes the tiles.
+    # A free number of rows may be a batch of one, unless it is computed or nothing else can be shared out.
     rows_to_share = nominal(last_rows, unknown=1)
-    is_sized_by_run = is_finest and not isinstance(last_rows, int)
+    is_sized_by_run = not isinstance(last_rows, int) and (is_finest or contains(Quotient, last_rows))
 
     def suits(rows: int) -> bool:
         counts = alignment.row_counts(rows)

@@ -26,9 +26,12 @@ from burnish.compiler.ir.index import (
     flatten,
     maximum,
     minimum,
+    nominal,
     product,
     unflatten,
 )
+
+SMALLEST_TILE_WORK = 400_000  # innermost iterations, which take some microseconds
 
 
 class TileSymbol(Symbol):
@@ -48,7 +51,7 @@ class Tiles:
 def cut(alignment: Alignment, most_rows: int, fewest_tiles: int = 1) -> Tiles:
     """Tile an aligned chain so that its last stage computes at most `most_rows` rows in each tile.
 
-    A small input gets smaller tiles, so that there are `fewest_tiles` in all, as far as its rows go.
+    A small input gets smaller tiles, so that there are `fewest_tiles` in all, as far as its work is worth sharing.
     """
     outer, rows = alignment.outer, alignment.rows
     symbols: list[tuple[Symbol, Index]] = []
@@ -63,7 +66,9 @@ def cut(alignment: Alignment, most_rows: int, fewest_tiles: int = 1) -> Tiles:
     tile_count = ceil_div(rows[-1].extent, most_rows)
     if fewest_tiles > 1:
         wanted = ceil_div(fewest_tiles, maximum(product(extents(outer)), 1))
-        tile_count = maximum(tile_count, minimum(wanted, rows[-1].extent))
+        work, all_rows = sum(nominal(stage.points) for stage in alignment.stages), product(extents((*outer, rows[-1])))
+        fewest_rows = -(-SMALLEST_TILE_WORK * nominal(all_rows) // max(work, 1))
+        tile_count = maximum(tile_count, minimum(wanted, rows[-1].extent // max(fewest_rows, 1)))
     grid = (*extents(outer), tile_count)
     task = Var(product(grid), "task")
     *place, tile = (named(index, extent - 1) for index, extent in zip(unflatten(task, grid), grid, strict=True))

@@ -76,15 +76,21 @@ def best_tile(conv: Convolution, target: Target) -> int:
 
     def cycles(size: int) -> float:
         if size == 0:
-            pixels = images * math.prod(nominal(slide.place.extent) for slide in conv.slides)
+            pixels = images * math.prod(map(_typical_extent, conv.slides))
             return product_cycles(math.prod(slide.taps for slide in conv.slides), pixels) / LEAST_GAIN
         filters = tilings(conv)[size]
-        tiles = images * math.prod(-(-nominal(s.place.extent) // (size * s.dilation)) * s.dilation for s in conv.slides)
+        tiles = images * math.prod(-(-_typical_extent(s) // (size * s.dilation)) * s.dilation for s in conv.slides)
         points, vectors = math.prod(each.span for each in filters), -(-channels // lanes) + -(-columns // lanes)
         transforms = tiles * points * vectors * TRANSFORM_CYCLES * len(filters)
         return product_cycles(points * math.prod(each.segments for each in filters), tiles) + transforms
 
     return min((0, *tilings(conv)), key=cycles)
+
+
+def _typical_extent(slide: Slide) -> int:
+    """A long filter suggests a long axis, if that is free, even if it is only a fraction of a dimension."""
+    extent = slide.place.extent
+    return extent if isinstance(extent, int) else max(nominal(extent), 4 * slide.taps**2)
 
 
 @dataclass(frozen=True, slots=True)
