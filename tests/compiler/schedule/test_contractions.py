@@ -118,6 +118,13 @@ def test_products_take_subnormals_as_zero_unless_exact():
     assert TINY * np.float32(1) != 0  # the caller's mode is as it was
 
 
+def test_subnormal_weights_are_flushed_whatever_the_epilogue():
+    model = parse("g (float[3, 8] x) => (y) { m = MatMul(x, w)  y = Log(m) }", w=abs(normal(8, 4)) * TINY)
+    feeds = {"x": np.full((3, 8), 1e10, np.float32)}
+    assert np.isneginf(burnish.compile(model).session().run(None, feeds)[0]).all()
+    assert_same(burnish.compile(model, exact=True).session().run(None, feeds), reference(model, feeds))
+
+
 @pytest.mark.parametrize(
     "rest", ["y = Mul(m, z)", "y = Div(z, m)", "n = Sub(m, big)  y = Exp(n)", "y = Mul(m, tiny)", "y = Add(z, z)"]
 )

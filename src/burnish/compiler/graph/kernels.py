@@ -54,7 +54,9 @@ def extract_kernels(graph: Graph, exact: bool) -> Program:
     for chain in chains.values():
         granted = [
             replace(
-                stage, may_pair=stage in pairable and stage not in sensitive, may_flush=not exact and may_flush(stage)
+                stage,
+                may_pair=stage in pairable and stage not in sensitive,
+                may_flush="nothing" if exact else may_flush(stage),
             )
             for stage in chain
         ]

@@ -2,10 +2,11 @@
 
 A CPU has one switch for that, so it covers a stage's epilogue too. But other operators must keep subnormals. So the
 epilogue must be one to which flushing does no more than the product may do anyway: an error below the smallest normal.
+With any other, only the weights are flushed, as they are packed.
 """
 
 from burnish.compiler.ir.expr import Const, Expr, Load, Op, Reduce
-from burnish.compiler.ir.graph import Stage
+from burnish.compiler.ir.graph import Flushing, Stage
 from burnish.compiler.ir.node import find, walk
 from burnish.compiler.ir.scalars import FLOAT32
 
@@ -14,16 +15,14 @@ _LARGEST_FACTOR = 2.0**10
 _HARMLESS = {"add", "sub", "neg", "abs", "min", "max", "larger", "erf", "tanh"}
 
 
-def may_flush(stage: Stage) -> bool:
+def may_flush(stage: Stage) -> Flushing:
     match stage.family, stage.reductions:
-        case "contraction" | "window", [Reduce("add", _, Op("mul", (a, b))) as total] if a is not b:
-            epilogue = walk(stage.body, into=lambda node: node is not total and not isinstance(node, Load))
-            is_product = stage.family == "contraction" or any(
-                each.tensor.role == "constant" for each in find(Load, total)
-            )
-            operations = (node for node in epilogue if isinstance(node, Op))
-            return total.dtype == FLOAT32 and is_product and all(_is_harmless(each, total) for each in operations)
-    return False
+        case "contraction" | "window", [Reduce("add", _, Op("mul")) as total] if total.dtype == FLOAT32:
+            if stage.family == "contraction" or any(load.tensor.role == "constant" for load in find(Load, total)):
+                epilogue = walk(stage.body, into=lambda node: node is not total and not isinstance(node, Load))
+                is_harmless = all(_is_harmless(node, total) for node in epilogue if isinstance(node, Op))
+                return "all" if is_harmless else "weights"
+    return "nothing"
 
 
 def _is_harmless(node: Op, total: Reduce) -> bool:

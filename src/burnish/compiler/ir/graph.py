@@ -14,6 +14,7 @@ from burnish.compiler.ir.sweeps import Sweep
 from burnish.runtime.manifest import NodeInfo
 
 Family: TypeAlias = Literal["map", "row", "window", "contraction", "scatter", "scan", "sort"]
+Flushing: TypeAlias = Literal["nothing", "weights", "all"]
 ORDERED_FAMILIES = ("scatter", "scan", "sort")  # their iterations depend on each other, so they cannot be tiled
 
 # Values that the runtime gives each run, in the order of runtime/c/program.h. No dimension has their upper bound.
@@ -102,7 +103,7 @@ class Stage:
     backend: str = "native"  # the back end that generates its code
     # The kernels pass grants these liberties, unless the user wants exact sums.
     may_pair: bool = False  # whether a contraction may use Winograd's inner product
-    may_flush: bool = False  # whether subnormal numbers may be taken as zero
+    may_flush: Flushing = "nothing"  # which subnormal numbers may be taken as zero
     # The layout pass sets these strides to 1. Unless they all are at run time, `otherwise` runs in the stage's place.
     assumed: tuple[Stride, ...] = ()
     otherwise: tuple["Stage", ...] = ()

@@ -189,7 +189,7 @@ def lower(kernel: Kernel, plan: Plan) -> Lowered:
 
     for stage, schedule in zip(plan.stages, plan.schedules, strict=True):
         function, packed = families.lower(stage.rewrite(from_packed) if plan.recipes else stage, schedule)
-        functions.append(replace(function, flushes=stage.may_flush))
+        functions.append(replace(function, flushes=stage.may_flush == "all"))
         recipes |= packed
     between = tuple(stage.output for stage in plan.stages[:-1])
     if plan.tiles is None:

@@ -37,7 +37,7 @@ class ContractionSchedule:
     prefetch: bool  # whether the next panel of a constant is prefetched
     loop_epilogue: bool  # whether the epilogue is a loop over the tile's rows in memory, or written out for each
     segment: int = 0  # the most steps of the depth to take at a time; or 0 for all, as far as accuracy allows
-    panels: int = 1  # in one task; more than one only of a constant
+    panels: int = 1  # in one task
     pairing: bool = False  # whether Winograd's inner product is used
 
 
@@ -55,7 +55,7 @@ def decide(stage: Stage, target: Target, decider: Decider) -> ContractionSchedul
     tile_bytes = rows * min(nominal(segments.longest), k) * operands.a.dtype.itemsize  # of `a`, in one segment
 
     # Small weights stay in the second-level cache, and a block of `a` in the first. Otherwise the block has the second.
-    has_panels = operands.is_packed and (pairing or segment > 0)
+    has_panels = pairing or segment > 0
     if has_panels:
         block_tiles = min(target.l2_bytes * 3 // 8 // tile_bytes, ROWS_PER_FETCH // rows)
     elif weights_stay:
@@ -134,7 +134,7 @@ def _pairing_pays(operands: Operands, target: Target) -> bool:
 def _decide_segment(operands: Operands, width: int, weights_stay: bool, target: Target, decider: Decider) -> int:
     """The depth is cut by default if a panel, the rows that share it and the next panel overflow the L2 cache."""
     _, m, _, k = operands.sizes
-    if not operands.is_packed or m <= 2 * MOST_ROWS:  # few rows use a panel only once
+    if m <= 2 * MOST_ROWS or not isinstance(product(extents(operands.depth)), int):  # few rows use a panel only once
         return 0
     options = [length for length in SEGMENTS if length < k]
     step_bytes, (a,) = width * operands.b.dtype.itemsize, find(Load, operands.a)[:1]

@@ -22,7 +22,7 @@ from burnish.compiler.schedule.contraction.segments import Segment
 def lower(stage: Stage, schedule: ContractionSchedule) -> tuple[Function, dict[Tensor, Recipe]]:
     """The function, and the recipe for its packed weights, if it has any."""
     task = Blocking(Operands.of(stage, has_vectors=schedule.lanes > 1), schedule)
-    panels = Panels(task, f"packed_for_{stage.output}")
+    panels = Panels(task, stage)
     _Tiles(stage, task, panels).write()
     return task.code.function(stage.output), {panels.tensor: panels.packing} if panels.packing else {}
 
@@ -69,7 +69,7 @@ class _Tiles:
         for segment in task.segments.each(code):
             if self.scaled is not None:
                 self._scale_rows(self.scaled, segment)
-            for panel in self.panels.each():
+            for panel in self.panels.each(segment):
                 following = self.panels.following(panel, segment)
                 for tile in code.loop(task.tile_count, self.first, self.end):
                     ahead = Lookahead(following + task.segments.longest * (tile - first_sharer) * pace, pace)

@@ -22,6 +22,7 @@ class Packing(Recipe):
     depth: tuple[Var, ...]
     column: Var
     width: int
+    flushes: bool  # whether subnormal weights become zero
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -67,6 +68,8 @@ class Packing(Recipe):
         if rest:
             by_panel[..., whole, :rest] = view[..., whole * self.width :]
             by_panel[..., whole, rest:] = 0
+        if self.flushes:
+            weights[np.abs(weights) < np.finfo(np.float32).smallest_normal] = 0
         return self.finished(packed)
 
     def offset(self, flat: Index) -> Index:

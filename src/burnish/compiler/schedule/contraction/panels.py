@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from burnish.compiler.ir.expr import TRUE, Expr, Load, Tensor, guard, inside
-from burnish.compiler.ir.index import Index, Var, extents, flatten, minimum, nominal, product, stride
+from burnish.compiler.ir.graph import Stage
+from burnish.compiler.ir.index import Index, Var, extents, flatten, minimum, nominal, product, stride, unflatten
 from burnish.compiler.ir.node import find, substitute
 from burnish.compiler.schedule.builder import lane_of, transposed
 from burnish.compiler.schedule.contraction.blocking import Blocking
@@ -16,30 +17,35 @@ from burnish.compiler.schedule.contraction.segments import Segment
 @dataclass(frozen=True, slots=True)
 class Panel:
     tensor: Tensor
-    start: Index  # within `tensor`
+    start: Index  # within `tensor`, of the first step of the whole depth
     number: Index  # among all panels
     slot: Index  # among the task's
     is_full: Expr
 
 
 class Panels:
-    """They are parts of a constant, as packing.py arranges them. Otherwise a task has only one, and packs it itself."""
+    """They are parts of a constant, as packing.py arranges them. Otherwise a task packs each segment as it needs it."""
 
-    def __init__(self, task: Blocking, name: str) -> None:
+    def __init__(self, task: Blocking, stage: Stage) -> None:
         self.task, operands, per_task = task, task.operands, task.schedule.panels
         self.first = task.panel_group * per_task
         self.count = per_task if task.panel_count % per_task == 0 else minimum(task.panel_count - self.first, per_task)
-        self.packing = _packing(task) if operands.is_packed else None
+        self.packing = _packing(task, stage) if operands.is_packed else None
         if self.packing is None:
-            self.tensor = task.code.scratch(task.depth * task.width, operands.b.dtype)
-            self._pack()
+            self.tensor = task.code.scratch(task.segments.longest * task.width, operands.b.dtype)
         else:
-            self.tensor = Tensor(name, (product(self.packing.shape),), operands.b.dtype, "constant")
+            self.tensor = Tensor(
+                f"packed_for_{stage.output}", (product(self.packing.shape),), operands.b.dtype, "constant"
+            )
 
-    def each(self) -> Iterator[Panel]:
+    def each(self, segment: Segment) -> Iterator[Panel]:
         """Write the loop over the task's panels."""
         for slot in self.task.code.loop(self.task.schedule.panels, 0, self.count):
-            yield Panel(self.tensor, self._start(slot), self.first + slot, slot, self._is_full(slot))
+            start = self._start(slot) if self.packing else -segment.first * self.task.width
+            panel = Panel(self.tensor, start, self.first + slot, slot, self._is_full(slot))
+            if self.packing is None:
+                self._pack(panel, segment)
+            yield panel
 
     def following(self, panel: Panel, segment: Segment) -> Index:
         """Where the weights start that are used after this segment of this panel, by this task or the next."""
@@ -60,44 +66,43 @@ class Panels:
         columns, width = self.task.operands.column.extent, self.task.width
         return TRUE if columns % width == 0 else inside((self.first + slot + 1) * width - 1, columns)
 
-    def _pack(self) -> None:
-        """Write the loops that pack the task's panel into its scratch memory."""
-        task = self.task
-        code, operands, lanes, last = task.code, task.operands, task.schedule.lanes, task.operands.depth[-1]
-        runs_along_depth = isinstance(operands.b, Load) and stride(operands.b.indices[0], last) == 1
-        for is_full in code.either(self._is_full(0)):
-            if lanes > 1 and runs_along_depth and last.extent % lanes == 0:
-                self._pack_transposing(is_full)
+    def _pack(self, panel: Panel, segment: Segment) -> None:
+        """Write the loops that pack one segment of a panel into the task's scratch memory."""
+        task, (*loops, last) = self.task, segment.axes
+        code, operands, lanes, lane = task.code, task.operands, task.schedule.lanes, lane_of(task.schedule.lanes)
+        position = flatten(segment.axes, extents(segment.axes))
+        depth = dict(zip(operands.depth, unflatten(segment.first + position, extents(operands.depth)), strict=True))
+        b = substitute(operands.b, task.batch | depth)
+
+        def element(k: dict[Var, Index], place: Index, is_full: bool) -> Expr:
+            column = panel.number * task.width + place
+            value = substitute(b, {**k, operands.column: column})
+            return value if is_full else guard(inside(column, operands.column.extent), value, 0)
+
+        # Where `b` is contiguous along the depth, as attention's keys are, squares of it are transposed in registers.
+        runs_along_depth = isinstance(b, Load) and stride(b.indices[0], last) == 1
+        transposes = lanes > 1 and runs_along_depth and operands.depth[-1].extent % lanes == 0
+        for is_full in code.either(panel.is_full):
+            if not transposes:
+                for k in code.nest(segment.axes):
+                    for columns in task.vectors:
+                        place = substitute(position, k) * task.width + columns
+                        code.store(self.tensor, place, element(k, columns, is_full))
                 continue
-            for k in code.nest(operands.depth):
-                for columns in task.vectors:
-                    code.store(self.tensor, self._row_start(k) + columns, self._element(k, columns, is_full))
-
-    def _pack_transposing(self, is_full: bool) -> None:
-        """Where `b` is contiguous along the depth, as attention's keys are, squares are transposed in registers."""
-        code, lanes, (*loops, last) = self.task.code, self.task.schedule.lanes, self.task.operands.depth
-        for square in code.nest([Var(self.task.schedule.vectors, "g0"), *loops, Var(last.extent // lanes, "g1")]):
-            vector, *outer, step = square.values()
-            k = dict(zip(loops, outer, strict=True))
-            along = k | {last: step * lanes + lane_of(lanes)}
-            columns = [code.local(self._element(along, vector * lanes + n, is_full), lanes) for n in range(lanes)]
-            for n, row in enumerate(transposed(columns)):
-                start = self._row_start(k | {last: step * lanes + n})
-                code.store(self.tensor, start + vector * lanes + lane_of(lanes), row)
-
-    def _element(self, k: dict[Var, Index], place: Index, is_full: bool) -> Expr:
-        """The element of `b` at depth `k` and at `place` within the panel."""
-        operands, column = self.task.operands, self.first * self.task.width + place
-        value = substitute(operands.b, {**self.task.batch, **k, operands.column: column})
-        return value if is_full else guard(inside(column, operands.column.extent), value, 0)
-
-    def _row_start(self, k: dict[Var, Index]) -> Index:
-        return flatten(list(k.values()), extents(k)) * self.task.width
+            for square in code.nest([Var(task.schedule.vectors, "g0"), *loops, Var(last.extent // lanes, "g1")]):
+                vector, *outer, step = square.values()
+                k = dict(zip(loops, outer, strict=True))
+                along = k | {last: step * lanes + lane}
+                stripes = [code.local(element(along, vector * lanes + n, is_full), lanes) for n in range(lanes)]
+                for n, row in enumerate(transposed(stripes)):
+                    start = substitute(position, k | {last: step * lanes + n}) * task.width
+                    code.store(self.tensor, start + vector * lanes + lane, row)
 
 
-def _packing(task: Blocking) -> Packing:
+def _packing(task: Blocking, stage: Stage) -> Packing:
     operands, segments = task.operands, task.segments
     fields = find(Tensor, operands.b)[0], operands.b, operands.batch, operands.depth, operands.column, task.width
+    flushes = stage.may_flush == "weights" and not operands.dot
     if not task.schedule.pairing:
-        return Packing(*fields)
-    return PairedPacking(*fields, tuple(nominal(segments.first_of(n)) for n in range(nominal(segments.count))))
+        return Packing(*fields, flushes)
+    return PairedPacking(*fields, flushes, tuple(nominal(segments.first_of(n)) for n in range(nominal(segments.count))))
