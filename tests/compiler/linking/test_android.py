@@ -82,11 +82,11 @@ def test_kernels_leave_androids_register_alone():
 
 
 def test_the_tuners_candidates_are_built_the_same_way(ndk, tmp_path):
-    (task,) = tuning.extract_tasks(parse("g (float[64] x) => (y) { y = Tan(x) }"), target="aarch64-android")
+    (task,) = tuning.extract_tasks(parse("g (double[64] x) => (y) { y = Tan(x) }"), target="aarch64-android")
     with tuning.LocalBuilder(1, build_func="ndk") as builder:
         result = builder.build(tuning.BuildJob(task.workload, task.best)).result()
     (tmp_path / "kernel.so").write_bytes(result.artifact.content)
-    assert check_elf(tmp_path / "kernel.so") == {"tanf"}
+    assert check_elf(tmp_path / "kernel.so") == {"tan"}
 
 
 def test_an_archive_links_with_the_ndk(ndk, tmp_path):
@@ -98,7 +98,7 @@ def test_an_archive_links_with_the_ndk(ndk, tmp_path):
 
 
 def test_kernels_in_several_objects_link_and_archive(ndk, tmp_path):
-    code = burnish.compile(parse("g (float[8] x) => (y) { y = Tan(x) }"), target="aarch64-android")._store.code
+    code = burnish.compile(parse("g (double[8] x) => (y) { y = Tan(x) }"), target="aarch64-android")._store.code
     (tmp_path / "part.c").write_text("int one_more(void) { return 1; }")
     find_toolchain(TRIPLE).run("-fPIC", "-c", "part.c", folder=tmp_path)
     (root,) = code.modules
@@ -106,7 +106,7 @@ def test_kernels_in_several_objects_link_and_archive(ndk, tmp_path):
     for build_func in ("default", "tar"):
         code.link([], tmp_path / build_func, build_func, "m.so")
         assert b"one_more" in (tmp_path / build_func).read_bytes()
-    assert "tanf" in check_elf(tmp_path / "default")
+    assert "tan" in check_elf(tmp_path / "default")
 
 
 def test_linux_refuses_to_load_one_even_on_the_same_cpu(ndk, tmp_path, monkeypatch):
