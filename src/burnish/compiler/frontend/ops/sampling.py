@@ -4,19 +4,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from burnish.compiler.frontend.context import Context
+from burnish.compiler.frontend.control_flow import while_loop
 from burnish.compiler.frontend.ops.activations import clamp_value
 from burnish.compiler.frontend.ops.arguments import choice, divided, positive, require_rank, require_shape
 from burnish.compiler.frontend.ops.arithmetic import converted
 from burnish.compiler.frontend.ops.broadcast import pointwise
 from burnish.compiler.frontend.ops.products import matmul
 from burnish.compiler.frontend.ops.resize import as_float, clamped_index, interpolation_weight
-from burnish.compiler.frontend.ops.sources import requested_shape
+from burnish.compiler.frontend.ops.sources import filled, requested_shape
 from burnish.compiler.frontend.ops.table import operator
 from burnish.compiler.frontend.ops.views import reshaped
 from burnish.compiler.frontend.ops.windows import biased, require_groups, sliding_window
-from burnish.compiler.ir.expr import Expr, Tensor, cast, combined, const, op, select
-from burnish.compiler.ir.index import Index, Shape, flatten, product
+from burnish.compiler.ir.expr import Expr, Tensor, cast, combined, const, op, select, value_of
+from burnish.compiler.ir.index import Index, Shape, ceil_div, flatten, minimum, product
+from burnish.compiler.ir.scalars import BOOL
 
+REGION_TILE = 16  # pixels along each side
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
 NEAR_SAMPLES = 6  # RoiAlign's adaptive samples are over half a pixel apart, so at most this many touch one pixel
 
@@ -203,17 +206,62 @@ class _Bins:
 
         return _taps(self.node, self.node.compute((self.regions.shape[0], self.count, samples), point), self.extent)
 
-    def pixel_weights(self) -> Tensor:
-        """Compute the weight of each pixel in each bin for sampling_ratio=0, where a bin has ceil(size) samples."""
+    @property
+    def tile(self) -> Index:
+        return minimum(self.extent, REGION_TILE)
+
+    def tiles(self, region: Index) -> tuple[Expr, Expr]:
+        """Return the first pixel that a region's samples may touch, and how many tiles cover them all."""
+        start, (last_start, size) = self.bounds(region, 0)[0], self.bounds(region, self.count - 1)
+        first, last = (clamped_index(op("floor", end), self.extent) for end in (start, last_start + size + 1))
+        return first, op("max", last - first, 0) / REGION_TILE + 1
+
+    def pixel_weights(self, region: Index, first: Expr) -> tuple[Index, Tensor]:
+        """Weigh the pixels of the tile from `first` on in each bin, for sampling_ratio=0: a bin has ceil(size) samples.
+
+        Returns where the tile starts, and the weights. At the image's end it moves back, over pixels of no weight.
+        """
+        origin = op("min", first, self.extent - self.tile)
 
         def term(i: Shape, r: Shape) -> Expr:
-            start, size = self.bounds(*i[:2])
-            samples, pixel = op("ceil", size), as_float(i[2], size.dtype)
+            start, size = self.bounds(region, i[0])
+            samples, pixel = op("ceil", size), cast(origin + i[1], size.dtype)
             sample = op("max", op("floor", (pixel - 1 - start) * samples / size - 0.5), 0) + r[0]
             point = self.onto_image(start + (sample + 0.5) * size / samples)
-            return select(sample < samples, interpolation_weight("linear", pixel - point) / samples, 0)
+            counts = (sample < samples) & (origin + i[1] >= first)
+            return select(counts, interpolation_weight("linear", pixel - point) / samples, 0)
 
-        return self.node.reduce("add", (self.regions.shape[0], self.count, self.extent), [NEAR_SAMPLES], term)
+        weights = self.node.reduce("add", (self.count, self.tile), [NEAR_SAMPLES], term)
+        return self.node.lookup(_stored(self.node, origin), self.extent - self.tile + 1), weights
+
+
+def _stored(node: Context, value: Expr) -> Expr:
+    """Compute a scalar once, in a stage of its own."""
+    return node.compute((), lambda _: value)[()]
+
+
+def _adaptive_average(node: Context, x: Tensor, image: Index, region: Index, down: _Bins, across: _Bins) -> Tensor:
+    """Average one region's bins, for sampling_ratio=0. The data decides its size, so a loop covers it with tiles."""
+    bounds = (*down.tiles(region), *across.tiles(region))
+    top, rows, left, columns = (_stored(node, bound) for bound in bounds)
+    shape = (x.shape[1], down.count, across.count)
+
+    def add_tile(t: Index, states: list[Tensor]) -> list[Tensor]:
+        y0, vertical = down.pixel_weights(region, top + value_of(t) / columns * REGION_TILE)
+        x0, horizontal = across.pixel_weights(region, left + op("rem", value_of(t), columns) * REGION_TILE)
+        strips = node.reduce(
+            "add",
+            (*shape[:2], across.tile),
+            [down.tile],
+            lambda i, r: vertical[i[1], r[0]] * x[image, i[0], y0 + r[0], x0 + i[2]],
+        )
+        sums = node.reduce("add", shape, [across.tile], lambda i, r: strips[(*i[:2], *r)] * horizontal[i[2], r[0]])
+        goes_on = node.compute((), lambda _: value_of(t + 1) < rows * columns)
+        return [goes_on, node.compute(shape, lambda i: states[1][i] + sums[i])]
+
+    most = ceil_div(down.extent, REGION_TILE) * ceil_div(across.extent, REGION_TILE)
+    initial = [filled(node, (), True, BOOL), filled(node, shape, 0, x.dtype)]
+    return while_loop(node, most, initial, add_tile, is_conditional=True)[1]
 
 
 @operator("RoiAlign")
@@ -239,9 +287,8 @@ def roi_align(node: Context, x: Tensor, regions: Tensor, images: Tensor) -> Tens
         return pointwise(node, lambda total: total / samples**2, result) if averages else result
     if not averages:
         node.fail("mode 'max' needs a fixed number of samples", "export the model with a positive sampling_ratio")
-    # The number of samples depends on the data, so every pixel gets a weight, which for most is zero.
-    rows, columns = down.pixel_weights(), across.pixel_weights()
-    strips = node.reduce(
-        "add", (*shape[:3], x.shape[3]), x.shape[2:3], lambda i, r: rows[i[0], i[2], r[0]] * x[(*plane(i), r[0], i[3])]
-    )
-    return node.reduce("add", shape, x.shape[3:], lambda i, r: strips[i[:3] + r] * columns[i[0], i[3], r[0]])
+
+    def average(region: Index, _: list[Tensor]) -> list[Tensor]:
+        return [_adaptive_average(node, x, node.lookup(images[region], x.shape[0]), region, down, across)]
+
+    return while_loop(node, shape[0], [], average)[0]
