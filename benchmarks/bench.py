@@ -38,13 +38,19 @@ class Bench:
         return path
 
     def build(
-        self, name: str, dims: dict[str, int] | None = None, *, db: Path | None = None, backends: str = "native"
+        self,
+        name: str,
+        dims: dict[str, int] | None = None,
+        *,
+        db: Path | None = None,
+        backends: str = "native",
+        precision: str = "float32",
     ) -> Path:
         """With no hub; untuned, unless there is a `db`. Each is compiled once in a run."""
         dims = MODELS[name].dims if dims is None else dims
-        parts = [db.stem if db else name, *dims.values(), f"t{self.threads}", *backends.split(",")]
+        parts = [db.stem if db else name, *dims.values(), f"t{self.threads}", *backends.split(","), precision]
         if (path := self.folder / f"{'-'.join(map(str, parts))}.so") not in self.built:
-            compile_model(self.model(name), path, dims, self.threads, db or "NONE", backends)
+            compile_model(self.model(name), path, dims, self.threads, db or "NONE", backends, precision)
             self.built.add(path)
         return path
 
@@ -55,8 +61,8 @@ class Bench:
         dims = MODELS[name].dims if dims is None else dims
         return [EngineConfig(peer, self.model(name), threads or self.threads, dims) for peer in PEERS]
 
-    def error(self, library: Path, name: str, feeds: Feeds) -> str:
-        pairs = (("burnish", library), ("onnxruntime", self.model(name)))
+    def error(self, library: Path, name: str, feeds: Feeds, engine: str = "burnish") -> str:
+        pairs = ((engine, library), ("onnxruntime", self.model(name)))
         return f"{max(map(relative_error, *(open_engine(*pair, feeds, self.threads, {})[1] for pair in pairs))):.0e}"
 
     def chosen(self, names) -> list[str]:

@@ -39,10 +39,16 @@ def _resident_bytes(pid: int) -> tuple[int, int]:
 
 
 def compile_model(
-    model: Path, library: Path, dims: dict[str, int], threads: int, db: Path | str = "NONE", backends: str = "native"
+    model: Path,
+    library: Path,
+    dims: dict[str, int],
+    threads: int,
+    db: Path | str = "NONE",
+    backends: str = "native",
+    precision: str = "float32",
 ) -> tuple[float, float]:
     """Seconds with no kernel cached, and peak megabytes of the compiler together with its linker."""
-    options = [f"--db={db}", "--hub=NONE", f"--backends={backends}"]
+    options = [f"--db={db}", "--hub=NONE", f"--backends={backends}", f"--precision={precision}"]
     options += [f"--dim={name}={size}" for name, size in dims.items()]
     command = [sys.executable, "-m", "burnish", "compile", model, "-o", library, f"--threads={threads}", *options]
     start, peak = time.perf_counter(), 0

@@ -5,16 +5,18 @@ from pathlib import Path
 
 import numpy as np
 import zoo
-from bench import Bench, Row, against, main, with_means
+from bench import Bench, Row, against, main, milliseconds, with_means
 from graphs import GRAPHS
 from measure import compile_model, first_result, paired_speedups
 from onnx import save
-from suite import BATCHED, MODELS, OTHERS, SUITE, Feeds, past, tokens
+from suite import BATCHED, OTHERS, SUITE, Feeds, past, tokens
 
 import burnish
-from burnish.errors import BurnishError
+from burnish.errors import BurnishError, OptionError
 from burnish.measuring.peers.engines import open_engine
 from burnish.measuring.peers.timing import EngineConfig
+from burnish.target import find_target
+from burnish.target.precision import at_precision
 
 
 def suite(bench: Bench) -> Iterator[Row]:
@@ -89,10 +91,34 @@ def dynamic(bench: Bench) -> Iterator[Row]:
 
 
 def quantised(bench: Bench) -> Iterator[Row]:
-    entry = MODELS["minilm-int8"]
-    for label, dims in (("fixed", entry.dims), ("free", {})):
-        ours = EngineConfig("burnish", bench.build("minilm-int8", dims), bench.threads)
-        yield {"Dimensions": label} | against(*bench.medians(entry.feeds(), ours, bench.peers("minilm-int8", dims)[0]))
+    for name in ("minilm", "resnet50"):
+        feeds, narrow = SUITE[name].feeds(), f"{name}-int8"
+        own = [EngineConfig("burnish", bench.build(each), bench.threads) for each in (narrow, name)]
+        ours, floats, *peers = bench.medians(feeds, *own, *bench.peers(narrow))
+        yield {"Model": narrow, **against(ours, *peers), "Over float32": f"{floats / ours:.2f}"}
+
+
+def bfloat16(bench: Bench) -> Iterator[Row]:
+    """Against OpenVINO in its own bfloat16 mode. Both errors are from onnxruntime's result in float32."""
+    try:
+        at_precision(find_target("native"), "bf16")
+    except OptionError as refusal:
+        print(refusal)
+        return
+    for name in bench.chosen(("resnet50", "minilm", "bert", "vit")):
+        feeds, library = SUITE[name].feeds(), bench.build(name, precision="bf16")
+        own = [EngineConfig("burnish", each, bench.threads) for each in (library, bench.build(name))]
+        peer = EngineConfig("openvino-bf16", bench.model(name), bench.threads)
+        ours, floats, theirs = bench.medians(feeds, *own, peer)
+        yield {
+            "Model": name,
+            "burnish ms": milliseconds(ours),
+            "openvino ms": milliseconds(theirs),
+            "Speed-up": f"{theirs / ours:.2f}",
+            "Over float32": f"{floats / ours:.2f}",
+            "Error": bench.error(library, name, feeds),
+            "OpenVINO's error": bench.error(peer.path, name, feeds, peer.engine),
+        }
 
 
 def generation(bench: Bench) -> Iterator[Row]:
@@ -159,4 +185,18 @@ def _generate(engine: str, path: Path, threads: int) -> tuple[list[int], Feeds]:
 
 
 if __name__ == "__main__":
-    main(__doc__, suite, applications, costs, batches, lengths, dynamic, quantised, generation, others, backends, scale)
+    main(
+        __doc__,
+        suite,
+        applications,
+        costs,
+        batches,
+        lengths,
+        dynamic,
+        quantised,
+        bfloat16,
+        generation,
+        others,
+        backends,
+        scale,
+    )

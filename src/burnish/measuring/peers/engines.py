@@ -1,9 +1,10 @@
-"""Opens a model in burnish or in a peer. A peer runs in float32, at its best settings, with telemetry off."""
+"""Opens a model in burnish or in a peer. A peer runs at its best settings, with telemetry off, in float32 by default."""
 
 import importlib
 import os
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -40,16 +41,21 @@ def _onnxruntime(path: Path, feeds: Feeds, threads: int, dims: Mapping[str, int]
     return lambda: list(session.run(None, dict(feeds)))
 
 
-def _openvino(path: Path, feeds: Feeds, threads: int, dims: Mapping[str, int]) -> RunFunction:
+def _openvino(path: Path, feeds: Feeds, threads: int, dims: Mapping[str, int], precision: str = "f32") -> RunFunction:
     core = _import_peer("openvino").Core()
     model = core.read_model(path)
     model.reshape({name: list(array.shape) for name, array in feeds.items()})
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision}
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda: list(request.infer(dict(feeds), share_inputs=True, share_outputs=True).to_tuple())
 
 
-_OPENERS = {"burnish": _burnish, "onnxruntime": _onnxruntime, "openvino": _openvino}
+_OPENERS: dict[str, Callable[..., RunFunction]] = {
+    "burnish": _burnish,
+    "onnxruntime": _onnxruntime,
+    "openvino": _openvino,
+    "openvino-bf16": partial(_openvino, precision="bf16"),
+}
 PEERS = ("onnxruntime", "openvino")
 
 
