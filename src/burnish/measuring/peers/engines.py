@@ -1,4 +1,4 @@
-"""Opens a model in burnish or in a peer. A peer runs at its best settings, with telemetry off, in float32 by default."""
+"""Opens a model in burnish or in a peer. A peer runs at its best settings, by default in float32, with no telemetry."""
 
 import importlib
 import os
