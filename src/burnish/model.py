@@ -43,9 +43,12 @@ class Contents(Protocol):
 
 
 def as_library_file(contents: Contents) -> LibraryFile:
-    """Link a fresh model into a temporary file. The file has no name, so not even a kill leaves the weights behind."""
-    if isinstance(contents, LibraryFile):
-        return contents
+    """Link a fresh model into a temporary file."""
+    return contents if isinstance(contents, LibraryFile) else temporary_library(contents)
+
+
+def temporary_library(contents: Contents) -> LibraryFile:
+    """Write a new temporary file. It has no name, so not even a kill leaves the weights behind."""
     try:
         with tempfile.TemporaryFile(prefix="burnish-") as file:
             path = descriptor_path(file.fileno())

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 from fakes import Fake, by_flop, finished, layers
-from models import dense, encoder, parse
+from models import dense, encoder, normal, parse
 
 import burnish
 from burnish import tuning
@@ -93,6 +93,36 @@ def test_every_step_through_a_space_gives_a_legal_schedule():
                 assert space.complete(schedule) == schedule
 
 
+def convolution():
+    text = "g (float[1, 64, 28, 28] x) => (y) { y = Conv<pads=[1, 1, 1, 1]>(x, w) }"
+    (task,) = (task for task in tasks_of(parse(text, w=normal(64, 64, 3, 3))) if "winograd" in task.best)
+    return task
+
+
+def test_a_structural_edit_resets_the_decisions_that_depend_on_it_and_no_others():
+    space = convolution().space
+    tuned = space.complete({"contraction.unroll": 1, "map2.row_tiles": 1})
+    assert space.changes(space.edit(tuned, "winograd", 2)) == {"winograd": 2}
+    assert space.changes(space.edit(tuned, "contraction.rows", 2)) == space.changes(tuned) | {"contraction.rows": 2}
+    space = tasks_of(layers(512, 512, rows=128))[0].space
+    tuned = space.complete({"strassen": 1, "contraction.vectors": 2, "contraction.unroll": 1, "map2.row_tiles": 1})
+    expected = {"strassen": 1, "contraction.vectors": 2, "contraction.segment": 128, "map2.row_tiles": 1}
+    assert space.edit(tuned, "contraction.segment", 128) == space.complete(expected)
+
+
+@pytest.mark.parametrize(
+    ("make", "flips"),
+    [
+        (convolution, [{"winograd": 0}, {"winograd": 2}]),
+        (lambda: tasks_of(layers(512, 512, rows=128))[0], [{"strassen": 1}, {"contraction.pairing": 1}]),
+    ],
+)
+def test_the_first_round_flips_the_structural_decisions(make, flips):
+    task = make()
+    proposed = tuning.EvolutionarySearch().propose(task, 15, tuning.XGBoostModel())
+    assert all(task.space.complete(flip) in proposed for flip in flips)
+
+
 def test_round_robin_takes_turns_and_holds_to_the_limits():
     tasks = tasks_of()
     assert run_rounds("round-robin", tasks, max_trials=26) == [0, 1, 2, 3, 0, 1, 2]
@@ -121,13 +151,16 @@ def test_a_task_whose_rounds_are_slow_gets_fewer(clock):
     assert 0 < order.count(0) < fair.count(0) - 1
 
 
-def test_a_task_at_its_roofline_ends():
+@pytest.mark.parametrize(
+    ("exact", "flop_per_s", "ends"), [(True, 2e10, True), (False, 2e10, False), (False, 1.5e10, True)]
+)
+def test_a_task_ends_at_its_roofline_which_pairing_raises_by_a_third(exact, flop_per_s, ends):
     def seconds(work, schedule):
         return by_flop(work, schedule) * (1.01 if work.sizes[2:] == (200, 200) else 2)
 
-    tasks = tasks_of()
-    assert run_rounds("gradient", tasks, Fake(seconds, flop_per_s=2e10), max_trials=40).count(2) == 1
-    assert [task.ended for task in tasks] == [False, False, True, False]
+    tasks = tasks_of(exact=exact)
+    assert (run_rounds("gradient", tasks, Fake(seconds, flop_per_s), max_trials=40).count(2) == 1) == ends
+    assert [task.ended for task in tasks] == [False, False, ends, False]
 
 
 def test_a_roofline_that_a_task_beats_is_raised():
@@ -308,7 +341,7 @@ def test_a_tuner_takes_over_what_another_stores_meanwhile():
 
 def test_an_older_revisions_winner_is_measured_again_first():
     (task,) = tasks_of(layers(32, 96))
-    old = replace(task.trial(task.space.complete({"contraction.rows": 3}), 1e-9, 99.0), revision=0)
+    old = replace(task.trial(task.space.complete({"contraction.unroll": 1}), 1e-9, 99.0), revision=0)
     with tuning.Database(None) as database:
         database.add([old])
         run_rounds("gradient", [task], Fake(bowl), max_trials=2, database=database, search=tuning.EvolutionarySearch())

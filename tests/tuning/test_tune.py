@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
@@ -23,12 +24,14 @@ import burnish
 from burnish import tuning
 from burnish.cli.arguments import seconds_of
 from burnish.cli.commands import app
+from burnish.measuring.timed_model import TimedModel
 from burnish.model import manifest_of
 from burnish.records.lines import write_records
 from burnish.tuning.budget import timing_seconds
 from burnish.tuning.search.space import key_of
 from burnish.tuning.validation import benchmark
 from burnish.tuning.validation.benchmark import ModelBenchmark
+from burnish.tuning.validation.interval import prediction_interval
 
 MODEL, FEEDS = layers(64, 96, 32), {"x0": normal(40, 64)}
 BURNISH = [sys.executable, "-m", "burnish"]
@@ -110,7 +113,8 @@ def test_the_whole_model_is_really_timed(monkeypatch):
     )
     report = burnish.tune(MODEL, trials=16, **Fake(short_tiles).parts)
     ((turns,),) = timings
-    assert len(turns) >= 4 and all(len(times) == 2 and min(times.values()) > 0 for turn in turns for times in turn)
+    assert len(turns) >= 4 and all(len(times) == 3 and min(times.values()) > 0 for turn in turns for times in turn)
+    assert report.interval[0] < report.speedup < report.interval[1]
     assert report.error < 1e-5
 
 
@@ -126,6 +130,61 @@ def test_noise_in_the_model_is_no_gain(monkeypatch):
     report = burnish.tune(MODEL, trials=64, scheduler="round-robin", **Fake(short_tiles).parts)
     assert report.speedup < 1 and not report.kept
     assert rows_of(burnish.compile(MODEL)) == [("database", rows) for rows in default_rows()]
+
+
+def test_a_gain_that_varies_between_placements_gets_a_wide_interval(monkeypatch):
+    untuned, intervals = {"kernel_0_contraction": 1.0, "kernel_1_contraction": 1.0}, []
+    for speedups in ([1.2] * 4, [1.1, 1.3, 1.15, 1.25]):
+        turns = [[untuned, dict.fromkeys(untuned, 1 / each)] for each in speedups for _ in range(50)]
+        monkeypatch.setattr(ModelBenchmark, "time_models", lambda *_, turns=turns: [turns])
+        report = burnish.tune(MODEL, trials=64, db="NONE", scheduler="round-robin", **Fake(short_tiles).parts)
+        intervals.append(report.interval)
+    assert intervals == [pytest.approx((1.135, 1.269), abs=1e-3), pytest.approx((0.908, 1.579), abs=1e-3)]
+
+
+def test_the_interval_holds_nineteen_of_twenty_later_measurements():
+    samples = np.exp(np.random.default_rng(0).normal(0.02, 0.1, (4000, 5)))
+    intervals = [(prediction_interval(row[:4]), row[4]) for row in samples]
+    assert np.mean([low < later < high for (low, high), later in intervals]) == pytest.approx(0.95, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("alone", "in_model", "kept"), [(0.95, 0.5, False), (0.7, 0.95, False), (0.7, 0.7, True)], ids=str
+)
+def test_larger_weights_must_pay_for_themselves_and_the_size_is_reported(monkeypatch, alone, in_model, kept):
+    """Strassen's method adds three quarters to the weights, and so must save nearly 15% of the time."""
+    model, name = layers(1024, 1024, rows=128), "kernel_0_contraction"
+    monkeypatch.setattr(TimedModel, "run_warm", lambda *_: {name: 1.0})
+    monkeypatch.setattr(ModelBenchmark, "time_models", lambda *_: [[[{name: 1.0}, {name: in_model}]] * 2])
+    report = burnish.tune(model, trials=16, **Fake(lambda _, schedule: alone if schedule["strassen"] else 1).parts)
+    assert any(trial.schedule["strassen"] for trial in report.tasks[0].trials)
+    assert report.tasks[0].best["strassen"] == kept
+    for db, size in [("NONE", report.untuned_bytes), (None, report.tuned_bytes)]:
+        burnish.compile(model, db=db).export_library("m.so")
+        assert size == pytest.approx(Path("m.so").stat().st_size, rel=0.005)
+    assert (report.tuned_bytes > 1.7 * report.untuned_bytes) == kept
+
+
+def test_the_report_counts_distinct_code_and_accounts_for_all_its_time():
+    class OnlyRowsMatter(Fake):
+        def build(self, job):
+            return super().build(replace(job, schedule={"contraction.rows": job.schedule["contraction.rows"]}))
+
+    fake = OnlyRowsMatter(lambda _, schedule: "run" if schedule["contraction.rows"] == 1 else 1e-5)
+    report = burnish.tune(layers(64, 96), trials=64, search=tuning.RandomSearch(), **fake.parts)
+    heights = {trial.schedule["contraction.rows"] for trial in report.tasks[0].trials}
+    assert 1 in heights and report.candidates == len(heights) - 1
+    assert list(report.phases) == ["setup", "search", "building", "timing", "validation"]
+    assert min(report.phases.values()) > 0 and sum(report.phases.values()) == pytest.approx(report.seconds)
+
+
+def test_a_model_that_moves_has_new_weights_and_the_same_results():
+    program = burnish.compiler.pipeline.plan(MODEL, burnish.options.Options())
+    model = ModelBenchmark(program, burnish.target.find_target("native")).untuned
+    before = model.model.get_params()
+    model.move()
+    assert not any(np.shares_memory(array, before[name]) for name, array in model.model.get_params().items())
+    assert_same(model.session.run(None, FEEDS), reference(MODEL, FEEDS))
 
 
 def test_an_earlier_winner_survives_noise_and_a_loser_gets_another_chance(monkeypatch):

@@ -79,11 +79,18 @@ def summarize_tuning(report: "TuningReport") -> str:
     text += f"; {improved} of {len(report.tasks)} kernels beat their defaults"
     if report.speedup:
         text += f"; the whole model is {report.speedup:.3f} times as fast as untuned"
+    if report.interval:
+        text += " (expect {:.2f} to {:.2f})".format(*report.interval)
     if not report.kept:
         text += ", so the defaults stay"
     if report.regions:
         native = sum(region.count for region in report.regions if region.is_native)
         text += f"; native code takes {native} of {sum(region.count for region in report.regions)} regions"
+    phases = ", ".join(f"{name} {seconds / report.seconds:.0%}" for name, seconds in report.phases.items())
+    text += f"\n{report.candidates} distinct candidates were checked and timed; the time went to {phases}"
+    if report.untuned_bytes and report.tuned_bytes:
+        tuned, untuned = (f"{size / 1e6:,.1f} MB" for size in (report.tuned_bytes, report.untuned_bytes))
+        text += f"\nthe library has {tuned}, against {untuned} untuned"
     return text
 
 
@@ -97,7 +104,9 @@ def _region_row(region: "RegionChoice") -> list[str]:
 def _json_report(report: "TuningReport") -> dict[str, Any]:
     fields = ("name", "weight", "flop", "seconds", "speedup", "build_errors", "run_errors", "ended", "best")
     tasks = [{name: getattr(task, name) for name in fields} | {"trials": len(task.trials)} for task in report.tasks]
-    totals = {name: getattr(report, name) for name in ("trials", "seconds", "interrupted", "speedup", "kept")}
+    counts = ("trials", "candidates", "seconds", "phases", "interrupted")
+    results = ("speedup", "interval", "kept", "untuned_bytes", "tuned_bytes")
+    totals = {name: getattr(report, name) for name in (*counts, *results)}
     regions = [asdict(region) | {"work": region.work.text} for region in report.regions]
     error = reports.finite_or_none(report.error)
     return {**totals, **report.options, "error": error, "tasks": tasks, "regions": regions}

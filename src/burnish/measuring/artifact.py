@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from burnish.compiler.assemble.executable import PLACEHOLDER_SYMBOL
@@ -30,6 +31,11 @@ class Artifact:
     made_from: Mapping[Tensor, tuple[Tensor, tuple[Recipe, ...]]]  # each derived constant's source and recipes
 
 
+@lru_cache(maxsize=256)  # the kernel cache may be turned off
+def _object_of(module: str, target: Target) -> bytes:
+    return ObjectCompiler(target, is_parallel=False).result(module)  # the tuner has a process for each core already
+
+
 def build_artifact(lowered: Lowered, symbols: Sequence[Symbol], target: Target, build_func: BuildFunction) -> Artifact:
     """Compile and link a lowered kernel.
 
@@ -42,8 +48,7 @@ def build_artifact(lowered: Lowered, symbols: Sequence[Symbol], target: Target, 
         for definition in emit_kernel(PLACEHOLDER_SYMBOL, function, tuple(symbols), target)
     ]
     definitions.append((TABLE_SYMBOL, emit_exports(TABLE_SYMBOL, names)))
-    compiler = ObjectCompiler(target, is_parallel=False)  # the tuner has a process for each core already
-    objects = [compiler.result(emit_module([each], target)) for _, each in definitions]
+    objects = [_object_of(emit_module([each], target), target) for _, each in definitions]
     with tempfile.TemporaryDirectory(prefix="burnish-") as folder:
         paths = [Path(folder, f"{each.name.replace(PLACEHOLDER_SYMBOL, name)}.o") for name, each in definitions]
         for path, (name, _), content in zip(paths, definitions, objects, strict=True):

@@ -1,6 +1,6 @@
 """Measures the roofline, which is peak arithmetic and bandwidth, with kernels from burnish's own code generator."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import geometric_mean
 
 import numpy as np
@@ -22,6 +22,7 @@ STREAMS = 4  # one core fetches faster from several places than from one
 TASKS_PER_THREAD = 8
 STEPS = 4096
 SECONDS = 0.1  # for each figure: at first the threads may share a core
+PAIRED_PEAK = 4 / 3  # of the FMA peak: Winograd's inner product moves a quarter of the FMAs to the adders
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +34,10 @@ class Roofline:
     cache_bytes_per_s: float
 
     def least_seconds(self, workload: Workload) -> float:
-        return geometric_mean(self.limit(cost)[0] or 1e-12 for cost in workload.costs)
+        """Return a time that no schedule of the workload can beat."""
+        may_pair = any(stage.may_pair for stage in workload.kernel.stages)
+        roofline = replace(self, flop_per_s=PAIRED_PEAK * self.flop_per_s) if may_pair else self
+        return geometric_mean(roofline.limit(cost)[0] or 1e-12 for cost in workload.costs)
 
     def limit(self, cost: Cost) -> tuple[float, str]:
         """Return the least time that any allowed algorithm needs, and whether "compute" or "memory" bounds it."""

@@ -12,6 +12,7 @@ from burnish.tuning.tasks import Round, Task
 
 NEAR_ROOFLINE = 0.97  # a task ends once the roofline's time is this share of its own
 UNMEASURED_HEADROOM = 0.3  # the distance from the roofline that is assumed until a task has been timed
+LEAST_PROFILED_HEADROOM = 0.1  # the model may have been timed at other sizes than the task's
 _GUESSED_FLOP_PER_S = 1e11  # only orders the tasks that have no roofline and no timing
 
 
@@ -58,6 +59,9 @@ class Gradient(TaskScheduler):
         rounds = [each for each in task.rounds if each.failures < each.trials]
         if task.seconds:
             seconds, headroom = task.seconds, 1 - task.least_seconds / task.seconds
+        elif task.profiled_seconds:
+            seconds = task.profiled_seconds
+            headroom = max(1 - task.least_seconds / seconds, LEAST_PROFILED_HEADROOM)
         else:
             seconds = (task.least_seconds or task.flop / _GUESSED_FLOP_PER_S) / (1 - UNMEASURED_HEADROOM)
             headroom = UNMEASURED_HEADROOM

@@ -20,7 +20,8 @@ R = TypeVar("R", BuildResult, RunResult)
 Waiting: TypeAlias = Generator[Sequence[Future[Any]], None, T]  # yields the futures that it needs done
 
 RETIMED_PER_ROUND = 2  # at most this many candidates get a second, longer timing
-LEAST_GAIN = 1.005  # the speed-up that a candidate needs to replace the best schedule
+APPARENT_GAIN = 1.01  # the speed-up over the best schedule that earns it
+LEAST_GAIN = 1.005  # the speed-up that a candidate then needs to replace the best schedule
 
 
 class RoundInFlight:
@@ -37,6 +38,7 @@ class RoundInFlight:
         """Submit the builds. `kept` caches the default and best schedules' artifacts between rounds."""
         self.task, self._builder, self._runner, self._kept = task, builder, runner, kept
         self._start, self._speedup = time.monotonic(), task.speedup
+        self._built_at: float | None = None
         self._trials: dict[ScheduleKey, Record] = {}
         self._timed: list[tuple[Decisions, Artifact, Future[RunResult]]] = []
         self.has_improved = False
@@ -69,7 +71,8 @@ class RoundInFlight:
         task.remember(trials)
         failures = sum(trial.failure is not None for trial in trials)
         gain = max(1 - self._speedup / task.speedup, 0)
-        task.rounds.append(Round(len(trials), failures, gain, time.monotonic() - self._start))
+        end = time.monotonic()
+        task.rounds.append(Round(len(trials), failures, gain, end - self._start, (self._built_at or end) - self._start))
         task.candidates, task.build_results, task.run_results = [], [], []
         return trials
 
@@ -83,6 +86,7 @@ class RoundInFlight:
         baselines = {key: self._build(schedule) for key, schedule in missing.items()}
         task.build_results = [self._build(schedule) for schedule in task.candidates]
         yield [*rebuilds, *baselines.values(), *task.build_results]
+        self._built_at = time.monotonic()
         for key, build in baselines.items():
             artifact = self._built(build).artifact
             if artifact is None:
@@ -107,10 +111,9 @@ class RoundInFlight:
                 yield from self._confirm(unconfirmed, artifact, reference)
             else:
                 task.retimed.add(key_of(unconfirmed))
-        timed.sort(key=lambda pair: -self._first_speedup(pair[0]))
+        timed.sort(key=lambda pair: -task.merit(self._trials[key_of(pair[0])]))
         for schedule, artifact in timed[: RETIMED_PER_ROUND - len(rebuilds)]:
-            speedup = self._first_speedup(schedule)
-            if speedup >= LEAST_GAIN * task.speedup:
+            if task.merit(self._trials[key_of(schedule)]) >= APPARENT_GAIN * task.net_speedup(task.best, task.speedup):
                 yield from self._confirm(schedule, artifact, reference)
 
     def _build(self, schedule: Decisions) -> Future[BuildResult]:
@@ -128,13 +131,11 @@ class RoundInFlight:
                 task.run_results.append(run)
                 self._timed.append((schedule, built.artifact, run))
 
-    def _first_speedup(self, schedule: Decisions) -> float:
-        return self._trials[key_of(schedule)].speedup or 0
-
     def _measure_default(self, reference: Artifact) -> Waiting[None]:
         task = self.task
         result = yield from self._time_ab(reference, reference, reference, thorough=False)
         task.default_seconds = result.seconds
+        self._note_timed(reference, result)
         if result.seconds and not task.has_tried(task.space.default):
             self._trials[key_of(task.space.default)] = task.trial(task.space.default, result.seconds, 1.0)
 
@@ -147,14 +148,14 @@ class RoundInFlight:
         task = self.task
         result = yield from self._time_ab(artifact, self._kept[key_of(task.best)], reference)
         speedup = (result.speedup or 0) * task.speedup
-        beats_best = (result.speedup or 0) >= LEAST_GAIN
+        beats_best = task.net_speedup(schedule, speedup) >= LEAST_GAIN * task.net_speedup(task.best, task.speedup)
         if beats_best:
             result = yield from self._time_ab(artifact, reference, reference)
             speedup = result.speedup or 0
         task.retimed.add(key_of(schedule))
         if not task.has_tried(schedule):
             self._trials[key_of(schedule)] = task.trial(schedule, result.seconds, speedup or None, result.failure)
-        if beats_best and speedup >= LEAST_GAIN:
+        if beats_best and task.net_speedup(schedule, speedup) >= LEAST_GAIN:
             if task.best != task.space.default:
                 del self._kept[key_of(task.best)]
             self._kept[key_of(schedule)] = artifact
@@ -170,12 +171,18 @@ class RoundInFlight:
 
     def _collect(self) -> None:
         """Turn the finished runs into trials, whose speed-ups are over the default schedule."""
-        for schedule, _, run in self._timed:
+        for schedule, artifact, run in self._timed:
             if run.done() and not run.cancelled() and not _fatal_error(run):
                 result = self._ran(run)
+                self._note_timed(artifact, result)
                 speedup = None if result.speedup is None else result.speedup * self._speedup
                 self._trials[key_of(schedule)] = self.task.trial(schedule, result.seconds, speedup, result.failure)
         self._timed = []
+
+    def _note_timed(self, artifact: Artifact, result: RunResult) -> None:
+        """Schedules that give the same machine code count as one candidate."""
+        if result.seconds:
+            self.task.timed_code.add(hash(artifact.content))
 
     def _built(self, future: Future[BuildResult]) -> BuildResult:
         error = future.exception()

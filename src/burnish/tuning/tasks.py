@@ -17,6 +17,7 @@ from burnish.tuning.workers.jobs import BuildResult, RunResult
 from burnish.version import CODE_REVISION
 
 PROMISING_GAIN = 1.02  # a single timing that claims less is likely to be noise
+LARGEST_SAVING = 0.5  # of a default's time: a schedule whose weights cost more is not worth a trial
 TRANSIENT_FAILURES = ("build", "build timeout", "load", "run timeout")  # a full disk or a busy machine can cause these
 
 
@@ -28,6 +29,7 @@ class Round:
     failures: int
     gain: float  # the share of the task's latency that the round removed
     seconds: float
+    build_seconds: float = 0.0  # the part of `seconds` until all was built
 
 
 @dataclass(eq=False, repr=False)
@@ -46,15 +48,19 @@ class Task:
     last_error: str = ""
     trials: list[Record] = field(default_factory=list)  # those of earlier runs too
     seeds: list[Decisions] = field(default_factory=list)  # from other records, to try first
-    # what won for similar tasks, by task name
     transferred_changes: dict[str, Decisions] = field(
         default_factory=dict
-    )  # what has won for similar tasks, by their names
+    )  # what won for similar tasks, by their names
     rounds: list[Round] = field(default_factory=list)  # of this run
     best: Decisions = field(default_factory=dict)
     speedup: float = 1.0  # of the best over the default
     default_seconds: float | None = None
     least_seconds: float = 0.0  # by the roofline, if the runner can measure one
+    profiled_seconds: float = 0.0  # of one call within the untuned model, if that was timed
+    byte_price: float = (
+        0.0  # the share of the default's time that a schedule must save for each byte of weights it adds
+    )
+    timed_code: set[int] = field(default_factory=set)  # a hash of each candidate that this run has checked and timed
     # The round in flight:
     candidates: list[Decisions] = field(default_factory=list)
     build_results: list[Future[BuildResult]] = field(default_factory=list)
@@ -97,9 +103,10 @@ class Task:
 
         A round that is cut short by the time limit or by Ctrl-C can leave one.
         """
-        for trial in sorted(self.trials, key=lambda trial: -(trial.speedup or 0)):
-            if (trial.speedup or 0) < PROMISING_GAIN * self.speedup:
-                break
+        promising = [
+            t for t in self.trials if self.merit(t) >= PROMISING_GAIN * self.net_speedup(self.best, self.speedup)
+        ]
+        for trial in sorted(promising, key=self.merit, reverse=True):
             schedule = self.space.complete(trial.schedule)
             if schedule != self.best and key_of(schedule) not in self.retimed:
                 return schedule
@@ -113,6 +120,20 @@ class Task:
         if any(trial.failure in TRANSIENT_FAILURES and trial.schedule in self.seeds for trial in self.trials):
             return False
         return not self.unconfirmed_winner
+
+    def charge(self, schedule: Decisions) -> float:
+        """The share of the default's time that the schedule must save, to pay for its larger weights."""
+        return self.byte_price and self.byte_price * max(self.space.growth(schedule), 0)
+
+    def may_pay(self, schedule: Decisions) -> bool:
+        return self.charge(schedule) < LARGEST_SAVING
+
+    def net_speedup(self, schedule: Decisions, speedup: float | None) -> float:
+        """Reduce a speed-up over the default by the schedule's `charge`. A failure gives 0."""
+        return speedup / (1 + speedup * self.charge(schedule)) if speedup else 0
+
+    def merit(self, trial: Record) -> float:
+        return self.net_speedup(trial.schedule, trial.speedup)
 
     def has_tried(self, schedule: Decisions) -> bool:
         return key_of(schedule) in self._tried

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -35,11 +36,13 @@ from burnish.tuning.tuning_setup import SetupOptions, TuningSetup
 from burnish.tuning.validation.benchmark import ModelBenchmark
 from burnish.tuning.validation.regions import BackendChooser, RegionChoice
 from burnish.tuning.validation.schedules import validate_schedules
+from burnish.tuning.weights import price_weights
 from burnish.tuning.workers.runner import EMULATED
 from burnish.version import CODE_REVISION
 
 DEFAULT_SECONDS = 300
 ALARMING_FAILURES = 0.25  # warn if more than this share of the trials fails
+PHASES = ("setup", "search", "building", "timing", "validation")  # the trials are building and timing
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,8 +67,14 @@ class TuningReport:
     trials: int = 0  # in this run
     seconds: float = 0.0
     interrupted: bool = False
+    candidates: int = 0  # the trials that were checked and timed, and whose machine code differs
+    phases: dict[str, float] = field(default_factory=dict)  # the seconds of each of PHASES, which add up to `seconds`
+    # The library's size, untuned and as `compile` now builds it; or None if the whole model was not built:
+    untuned_bytes: int | None = None
+    tuned_bytes: int | None = None
     # The tuned model against the untuned one, or None if they were not compared:
     speedup: float | None = None
+    interval: tuple[float, float] | None = None  # in which later measurements of `speedup` should fall
     error: float | None = None
     kept: bool = True  # False if it was wrong or no faster, and has gone back to the defaults
     regions: Sequence[RegionChoice] = ()  # with `choose_backends`
@@ -91,19 +100,23 @@ def tune_model(model: ModelSource, options: Options, tuner: TunerOptions, start:
         setup = stack.enter_context(tuner.setup.open(options))
         target = setup.target
         report = TuningReport(options={"target": setup.target_option, "threads": target.threads}, tuned_for=target)
+        searched: list[float] = []  # when the search began, and when it ended
         try:
             program, chooser = _program_to_tune(model, replace(options, **report.options), tuner, setup)
             benchmark, report.tasks = _benchmark_and_tasks(program, tuner, setup, has_chooser=chooser is not None)
             tasks = report.tasks
             history.seed(tasks, sources)
+            price_weights(tasks, program, benchmark)
             for_validation = budget.reserve(benchmark, benchmark.turn_s) if benchmark else Reservation()
             for_backends = Reservation()
             if chooser and benchmark:
                 turn_s = benchmark.turn_s + 2 * chooser.prepare(benchmark, partial(lookup_schedule, sources))
                 for_backends = budget.reserve(benchmark, turn_s, comparisons=2)
             left = budget.search_s
+            searched.append(time.monotonic())
             if left is None or left > 0:
                 _search(scheduler, tasks, tuner, setup, database, left)
+            searched.append(time.monotonic())
             if any(task.seconds for task in tasks):
                 plans = _tuned_plans(tasks, program, target, database, sources)
                 deadline = budget.final_deadline - for_backends.total_s
@@ -127,8 +140,22 @@ def tune_model(model: ModelSource, options: Options, tuner: TunerOptions, start:
         keys = {task.key for task in report.tasks} | {region.record(target).key for region in report.regions}
         report.choices = [choice for choice in database.choices() if choice.key in keys]
     report.trials = sum(task.trial_count for task in report.tasks)
-    report.seconds = time.monotonic() - start
+    report.candidates = sum(len(task.timed_code) for task in report.tasks)
+    end = time.monotonic()
+    report.seconds, report.phases = end - start, _phases(report.tasks, [start, *searched, end, end, end][:4])
     return report
+
+
+def _phases(tasks: Sequence[Task], moments: Sequence[float]) -> dict[str, float]:
+    """Split the run's time. `moments` are its start, the search's start and end, and its end."""
+    setup_s, search_s, validation_s = (after - before for before, after in pairwise(moments))
+    rounds = [each for task in tasks for each in task.rounds]
+    rounds_s = sum(each.seconds for each in rounds)
+    trials_s = min(rounds_s, search_s)  # on a cluster the rounds overlap
+    building_s = trials_s * sum(each.build_seconds for each in rounds) / (rounds_s or 1)
+    return dict(
+        zip(PHASES, (setup_s, search_s - trials_s, building_s, trials_s - building_s, validation_s), strict=True)
+    )
 
 
 def _program_to_tune(
@@ -236,6 +263,8 @@ def _validate(
     timing_mismatch: str,
 ) -> None:
     """Check and time `plans` in the whole model, fill in the report, and revert the kernels that lose."""
+    if benchmark and not plans:
+        report.untuned_bytes = report.tuned_bytes = benchmark.untuned.library_bytes
     if not plans:
         return
     if not (benchmark and benchmark.has_inputs):
@@ -249,6 +278,8 @@ def _validate(
     seconds = None if timing_mismatch else timing_s
     validation = validate_schedules(benchmark, plans, proven, seconds, deadline)
     report.speedup, report.error, report.kept = validation.speedup, validation.error, validation.is_kept
+    report.interval = validation.interval
+    report.untuned_bytes, report.tuned_bytes = benchmark.untuned.library_bytes, validation.library_bytes
     if validation.speedup is None and validation.is_kept:
         warnings.warn(f"the whole model is checked, but not timed on this machine: {timing_mismatch}", stacklevel=4)
     elif validation.speedup is None:

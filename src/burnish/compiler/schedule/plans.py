@@ -122,12 +122,12 @@ def _decide_algorithm(
 
 
 def algorithms(kernel: Kernel) -> list[tuple[Stage, ...]]:
-    """List the stages of each algorithm that can compute the kernel, the direct one first."""
+    """List the stages of each algorithm for the kernel, the direct one first. Winograd's transforms are left out."""
     stages = kernel.stages
     if kernel.exact:
         return [stages]
     if conv := find_convolution(stages[-1]):
-        return [stages, *(winograd.rewrite(stages, size)[0] for size in winograd.tilings(conv))]
+        return [stages, *((winograd.products_stage(conv, size),) for size in winograd.tilings(conv))]
     return [stages, strassen.rewrite(stages[0])[0]]
 
 

@@ -7,6 +7,7 @@ from burnish.compiler.linking.bundle import Bundle
 from burnish.measuring.devices.device import Device
 from burnish.measuring.devices.device_model import DeviceModel, DeviceSession
 from burnish.measuring.timed_model import TimedModel
+from burnish.runtime.library import LibraryFile
 
 
 class TimedDeviceModel(TimedModel):
@@ -21,5 +22,9 @@ class TimedDeviceModel(TimedModel):
     def run_warm(self, feeds: Mapping[str, Array]) -> dict[str, float]:
         return self._by_kernel(self.session.profile(feeds, len(self._kernels)))
 
-    def _model_of(self, bundle: Bundle) -> DeviceModel:
-        return DeviceModel(bundle, self._device)
+    def move(self) -> None:
+        """Only the session moves, since sending the weights again would take too long."""
+        self._reopen()
+
+    def _model_of(self, file: LibraryFile) -> DeviceModel:
+        return DeviceModel(file, self._device)

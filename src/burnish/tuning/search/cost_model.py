@@ -12,7 +12,7 @@ from burnish.tuning.search.boosting import Floats, Forest, fit_forest
 SLOWEST = 0.5  # failures and lower speed-ups are clipped to this, since there is no need to rank bad schedules
 FEWEST_TRIALS = 16  # with fewer, the model is not trained
 MOST_TRIALS = 6000  # only the newest are trained on
-GROWTH = 1.08  # the model is trained again when the number of trials has grown by this factor
+GROWTH = 1.2  # the model is trained again when the number of trials has grown by this factor
 
 
 class CostModel(Protocol):
@@ -72,16 +72,17 @@ def features(work: Work, schedule: Decisions) -> dict[str, float]:
             return math.prod(max(schedule.get(f"{stage}.{name}", 1), 1) for name in names)
 
         height, vectors = decided("rows"), decided("vectors")
+        steps = schedule.get(f"{stage}.segment") or depth  # of the depth, at a time
         task_rows = decided("rows", "block_tiles", "row_tiles", "task_rows")
         derived = {
             "accumulators": height * vectors,
             "loads per product": (height + vectors) / (height * vectors),
             "rows per task": task_rows,
             "rows per panel": task_rows * decided("group_blocks"),
-            "block size": task_rows * depth,
-            "panel size": vectors * depth,
-            "task size": task_rows * depth * vectors * decided("column_tiles"),
-            "tasks": batch * math.ceil(rows / task_rows) * columns / vectors,
+            "block size": task_rows * steps,
+            "panel size": vectors * steps,
+            "task size": task_rows * depth * vectors * decided("column_tiles", "panels"),
+            "tasks": batch * math.ceil(rows / task_rows) * columns / (vectors * decided("panels")),
             # The padding in the last register tile, as a share of the columns, for each usual vector width.
             **{f"waste {lanes}": -columns % (vectors * lanes) / max(columns, 1) for lanes in (4, 8, 16)},
         }

@@ -1,9 +1,11 @@
 """The schedules that a kernel may have, as plain dicts, and the steps from one to another."""
 
 from collections.abc import Iterator, Mapping
+from itertools import takewhile
 from random import Random
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
+from burnish.compiler.ir.index import nominal
 from burnish.compiler.ir.program import Kernel
 from burnish.compiler.schedule.decisions import Decision, following
 from burnish.compiler.schedule.plans import make_plan
@@ -12,7 +14,20 @@ from burnish.target import Target
 
 ScheduleKey: TypeAlias = frozenset[tuple[str, int]]
 
+# A structural decision changes what the later ones mean: those of the whole kernel, or those of its own stage.
+STRUCTURAL = ("winograd", "strassen", "tile_axes", "lanes", "pairing", "segment")
+USUAL_SEGMENT = 256  # the length to try first, if the depth is not yet cut
+KEEP_CHANCE = 0.15  # that a mutation of a structural decision keeps the later ones' values
+KERNEL_ODDS = (
+    0.3  # of mutating a decision of the whole kernel, against one of a stage: all stages are then compiled anew
+)
+
 _MOST_CACHED = 20_000
+
+
+class _Planned(NamedTuple):
+    decisions: Mapping[str, Decision]
+    weight_bytes: int
 
 
 def key_of(schedule: Decisions) -> ScheduleKey:
@@ -25,7 +40,7 @@ class Space:
     def __init__(self, kernel: Kernel, target: Target, scramble: int | None = None) -> None:
         """If `scramble` is a seed, each default is a random option. Benchmarks use that to test a search alone."""
         self._kernel, self._target, self._scramble = kernel, target, scramble
-        self._known: dict[ScheduleKey, Mapping[str, Decision]] = {}
+        self._known: dict[ScheduleKey, _Planned] = {}
         self.default = self.complete({})
 
     def complete(self, wanted: Decisions) -> dict[str, int]:
@@ -48,26 +63,56 @@ class Space:
             if each.value != self._default(name, each.default, each.options)
         }
 
+    def growth(self, schedule: Decisions) -> int:
+        """The bytes by which the schedule's algorithm makes one call's weights larger than the default's does."""
+        return self.weight_bytes(schedule) - self.weight_bytes(self.default)
+
+    def weight_bytes(self, schedule: Decisions) -> int:
+        return self._planned(schedule).weight_bytes
+
+    def edit(self, schedule: Decisions, name: str, value: int) -> dict[str, int]:
+        """Change one decision. If it is structural, those that depend on it take their new defaults."""
+        changes = self.changes(schedule)
+        stage, dot, own_name = name.rpartition(".")
+        if own_name in STRUCTURAL:
+            earlier = set(takewhile(name.__ne__, self._decisions(schedule)))
+            changes = {n: v for n, v in changes.items() if n in earlier or not n.startswith(stage + dot)}
+        return self.complete(changes | {name: value})
+
+    def flips(self, schedule: Decisions) -> Iterator[dict[str, int]]:
+        """Yield each schedule that has another value for one structural decision. A segment is turned on or off."""
+        for name, decision in self._decisions(schedule).items():
+            own_name = name.rpartition(".")[2]
+            if own_name == "segment":
+                nearest = min(decision.options[1:], key=lambda length: abs(length - USUAL_SEGMENT))
+                yield self.edit(schedule, name, 0 if decision.value else nearest)
+            elif own_name in STRUCTURAL:
+                yield from (self.edit(schedule, name, value) for value in decision.options if value != decision.value)
+
     def random(self, random: Random) -> dict[str, int]:
         return make_plan(self._kernel, self._target, lambda _name, _default, options: random.choice(options)).values
 
     def neighbours(self, schedule: Decisions) -> Iterator[dict[str, int]]:
         """Yield each schedule that has one decision moved to the next option up or down."""
-        changes = self.changes(schedule)
         for name, decision in self._decisions(schedule).items():
             place = decision.options.index(decision.value)
             for value in decision.options[max(place - 1, 0) : place + 2]:
                 if value != decision.value:
-                    yield self.complete(changes | {name: value})
+                    yield self.edit(schedule, name, value)
 
     def mutate(self, schedule: Decisions, random: Random) -> dict[str, int]:
         """Change one decision at random, more often to a near value than to a far one."""
         if not (decisions := self._decisions(schedule)):
             return {}
-        name, decision = random.choice(list(decisions.items()))
+        ((name, decision),) = random.choices(
+            list(decisions.items()), [1 if "." in n else KERNEL_ODDS for n in decisions]
+        )
         place = decision.options.index(decision.value)
         odds = [1 / abs(other - place) if other != place else 0 for other in range(len(decision.options))]
-        return self.complete(self.changes(schedule) | {name: random.choices(decision.options, odds)[0]})
+        (value,) = random.choices(decision.options, odds)
+        if random.random() < KEEP_CHANCE:
+            return self.complete(self.changes(schedule) | {name: value})
+        return self.edit(schedule, name, value)
 
     def cross(self, first: Decisions, second: Decisions, random: Random) -> dict[str, int]:
         """Take each decision from one of the two parents at random."""
@@ -79,7 +124,10 @@ class Space:
         return default if self._scramble is None else Random(f"{self._scramble} {name} {options}").choice(options)
 
     def _decisions(self, wanted: Decisions) -> Mapping[str, Decision]:
-        """Return the decisions of the legal schedule nearest to `wanted`. They are cached."""
+        return self._planned(wanted).decisions
+
+    def _planned(self, wanted: Decisions) -> _Planned:
+        """Plan the legal schedule nearest to `wanted`. The result is cached."""
         key = key_of(wanted)
         if key not in self._known:
             if len(self._known) > _MOST_CACHED:
@@ -90,5 +138,7 @@ class Space:
                 return follow_wanted(name, self._default(name, default, options), options)
 
             plan = make_plan(self._kernel, self._target, pick)
-            self._known[key] = self._known[key_of(plan.values)] = plan.decisions
+            weights = {tensor for stage in plan.stages for tensor in stage.inputs if tensor.role == "constant"}
+            size = sum(nominal(tensor.size) * tensor.dtype.itemsize for tensor in weights)
+            self._known[key] = self._known[key_of(plan.values)] = _Planned(plan.decisions, size)
         return self._known[key]

@@ -10,7 +10,7 @@ from burnish.tuning.search.space import ScheduleKey, key_of
 from burnish.tuning.tasks import Task
 
 PARENTS = 8
-OFFSPRING = 64  # in each generation
+OFFSPRING = 32  # in each generation
 GENERATIONS = 2
 CROSSOVER_CHANCE = 0.3
 ATTEMPTS = 200  # random draws without an untried schedule, after which the space counts as exhausted
@@ -46,7 +46,7 @@ class RandomSearch:
 class EvolutionarySearch:
     """Mutates and crosses the fastest schedules, and tries the best one's neighbours.
 
-    The cost model picks which of these are measured.
+    The cost model picks which of these are measured. The best one's structural flips always are, and come first.
     """
 
     def __init__(self, seed: int = 0) -> None:
@@ -57,7 +57,7 @@ class EvolutionarySearch:
         space, random = task.space, self._random
 
         def ranked(schedules: Iterable[Decisions]) -> list[Decisions]:
-            new = untried(task, schedules)
+            new = untried(task, filter(task.may_pay, schedules))
             random.shuffle(new)  # breaks ties, as when the model is untrained
             scores = cost_model.predict(task.work, new)
             return [new[place] for place in sorted(range(len(new)), key=lambda place: -scores[place])]
@@ -66,17 +66,21 @@ class EvolutionarySearch:
             first, second = random.choices(parents, [1 / rank for rank in range(1, len(parents) + 1)], k=2)
             if random.random() < CROSSOVER_CHANCE:
                 first = space.cross(first, second, random)
+                if not task.has_tried(first) and first != space.default:
+                    return first  # quick to build, if its stages are its parents'
             return space.mutate(first, random)
 
-        measured = sorted((trial for trial in task.trials if trial.speedup), key=lambda trial: -(trial.speedup or 0))
+        measured = sorted((trial for trial in task.trials if trial.speedup), key=task.merit, reverse=True)
         parents = [task.best, *(trial.schedule for trial in measured[:PARENTS])]
         offspring: list[Decisions] = [space.complete(changes) for changes in task.transferred_changes.values()]
         for _ in range(GENERATIONS):
             offspring = ranked(
                 [*offspring, *(child([task.best, *offspring[:PARENTS], *parents]) for _ in range(OFFSPRING))]
             )
+        flips = ranked(space.flips(task.best))[: (count + 1) // 2]
         steps = ranked(space.neighbours(task.best))
         # A sixth of the round bypasses the cost model, which would otherwise never learn where it is wrong.
-        explorations = untried(task, (space.mutate(child(parents), random) for _ in range(ATTEMPTS)), count // 6)
-        chosen = untried(task, [*task.seeds, *steps[: count // 3], *explorations, *offspring, *steps], count)
+        mutants = (space.mutate(child(parents), random) for _ in range(ATTEMPTS))
+        explorations = untried(task, filter(task.may_pay, mutants), count // 6)
+        chosen = untried(task, [*task.seeds, *flips, *steps[: count // 3], *explorations, *offspring, *steps], count)
         return chosen or self._random_search.propose(task, count, cost_model)

@@ -2,7 +2,9 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import count
 from typing import TypeAlias
 
 from numpy.typing import ArrayLike
@@ -22,6 +24,7 @@ from burnish.measuring.sizes import representative_sizes
 from burnish.measuring.time_limit import TimeLimit
 from burnish.measuring.timed_model import TimedModel
 from burnish.measuring.workload import call_costs
+from burnish.records.describe import describe
 from burnish.runtime.session import input_arrays
 from burnish.target import Target
 
@@ -31,6 +34,7 @@ LONGEST_RUN_S = 0.25  # once one input size takes longer than this, the larger s
 MOST_FLOP, MOST_KERNEL_BYTES = 2e11, 1e9  # a size beyond these is left out too, if a smaller one works
 PATIENCE_S = 10  # for a run whose work depends on made-up data, since a Loop may never end on that
 FEWEST_TURNS, MOST_TURNS = 4, 1000
+PLACEMENTS = 4  # the blocks of turns that validate a model, each with the models in new memory
 SETTLE_S = 0.0003  # the pause before each timing, in which the previous session's threads fall asleep
 BACKEND_SETTLE_S = 0.02  # the pause if a back end runs too: OpenMP's threads spin for some milliseconds
 
@@ -42,7 +46,7 @@ Timings: TypeAlias = Sequence[Sequence[Turn]]  # the turns for each set of input
 class ModelBenchmark:
     """Holds the untuned model, inputs of several sizes, and the untuned model's results on them.
 
-    Building and running it also shows how long the tuned model will take: `build_s` and `turn_s`.
+    Building and running it also shows how long the tuned model will take: `compile_s`, `link_s` and `turn_s`.
     """
 
     def __init__(
@@ -56,11 +60,12 @@ class ModelBenchmark:
 
         `given` are real inputs, which take the place of the random ones.
         """
-        start = time.monotonic()
         self.program, self.target, self._make_timed_model = program, target, make_timed_model
         self._settle_s = SETTLE_S
+        start = time.monotonic()
         self.untuned = self.build(program, default_plan)
-        self.build_s = time.monotonic() - start
+        self.compile_s = time.monotonic() - start - self.link_s
+        self.profiles: list[Times] = []  # of the untuned model, on each set of inputs
         self._cases: list[tuple[Mapping[str, Array], list[Array]]] = []
         self.turn_s = 0.0
         self.failure = ""  # why the untuned model last failed to run
@@ -91,9 +96,10 @@ class ModelBenchmark:
 
     def _add_case(self, feeds: Mapping[str, Array], limit: TimeLimit | None) -> float:
         """Run the untuned model, keep its results, and return the seconds that it took."""
-        start = time.monotonic()
         self._cases.append((feeds, self.untuned.session.run(None, feeds, limit)))
-        run_s = time.monotonic() - start
+        start = time.monotonic()
+        self.profiles.append(self.untuned.run_warm(feeds))
+        run_s = (time.monotonic() - start) / 2
         self.turn_s += 4 * run_s  # a turn runs two models, each once to warm up and once to be timed
         return run_s
 
@@ -109,7 +115,10 @@ class ModelBenchmark:
         if program.graph.externals:
             self._settle_s = BACKEND_SETTLE_S
         bundle = build_library(with_fixed_noise(program), self.target, scheduler, "model", None)
-        return self._make_timed_model(bundle, self.target.threads)
+        start = time.monotonic()
+        model = self._make_timed_model(bundle, self.target.threads)
+        self.link_s = time.monotonic() - start
+        return model
 
     def observe(self) -> Activity:
         """Find how often each kernel runs on the given inputs, and at which sizes."""
@@ -143,25 +152,46 @@ class ModelBenchmark:
             return max(error, differing), False
         return error, True
 
-    def time_models(self, models: Sequence[TimedModel], deadline: float) -> Timings:
-        """Run the models in turns until the deadline. The order rotates, so that none is favoured."""
+    def time_models(self, models: Sequence[TimedModel], deadline: float, placements: int = 1) -> Timings:
+        """Run the models in turns until the deadline, not counting moves. The order rotates, to favour none.
+
+        The turns come in as many equal blocks as there are `placements`, and the models move to new memory in between.
+        """
 
         def times(model: TimedModel, feeds: Mapping[str, Array]) -> Times:
             time.sleep(self._settle_s)
             return model.run_warm(feeds)
 
-        timings: list[list[Turn]] = [[] for _ in self._cases]
-        turn_s = 0.0
-        for number in range(MOST_TURNS):
-            start = time.monotonic()
-            if number >= FEWEST_TURNS and start + turn_s > deadline:
-                break
-            order = [(number + n) % len(models) for n in range(len(models))]
-            for (feeds, _), turns in zip(self._cases, timings, strict=True):
-                turn = {n: times(models[n], feeds) for n in order}
-                turns.append([turn[n] for n in range(len(models))])
-            turn_s = time.monotonic() - start
-        return timings
+        numbers = count()
+
+        def take_turn() -> list[Turn]:
+            """Return a turn for each set of inputs."""
+            first = next(numbers)
+            order = [(first + n) % len(models) for n in range(len(models))]
+            turns = [{n: times(models[n], feeds) for n in order} for feeds, _ in self._cases]
+            return [[turn[n] for n in range(len(models))] for turn in turns]
+
+        blocks: list[list[list[Turn]]] = []
+        block_s = (deadline - time.monotonic()) / placements
+        for _ in range(placements):
+            for model in models if blocks else ():
+                model.move()
+            start, block = time.monotonic(), [take_turn()]
+            while len(block) < min(map(len, blocks), default=MOST_TURNS // placements):
+                has_time = (time.monotonic() - start) * (len(block) + 1) / len(block) <= block_s
+                if len(block) * placements >= FEWEST_TURNS and not has_time:
+                    break
+                block.append(take_turn())
+            blocks.append(block)
+        return list(zip(*(turns for block in blocks for turns in block[: len(blocks[-1])]), strict=True))
+
+
+def kernel_names(program: Program) -> dict[str, list[str]]:
+    """For each `Work.text`, the names that its kernels have in the timings."""
+    names = defaultdict(list)
+    for number, kernel in enumerate(program.kernels):
+        names[describe(kernel).text].append(kernel.name(number))
+    return names
 
 
 def _is_huge(activity: Activity) -> bool:

@@ -1,7 +1,6 @@
 """Validates tuned schedules: the tuned model is checked and timed as a whole, against the untuned one."""
 
 import time
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from statistics import geometric_mean, median
@@ -9,7 +8,9 @@ from statistics import geometric_mean, median
 from burnish.compiler.ir.program import Kernel
 from burnish.compiler.schedule.plans import Plan, default_plan
 from burnish.records.describe import describe
-from burnish.tuning.validation.benchmark import ModelBenchmark, Times, Timings
+from burnish.tuning.validation.benchmark import PLACEMENTS, ModelBenchmark, Times, Timings, kernel_names
+from burnish.tuning.validation.interval import prediction_interval
+from burnish.tuning.weights import SIZE_PRICE
 
 PROVEN_LOSS = 0.98  # a schedule that an earlier run has validated is reverted only below this speed-up
 
@@ -20,6 +21,8 @@ class ModelValidation:
     speedup: float | None  # with the losers reverted; None if the results are wrong, or were not timed
     is_kept: bool
     losers: Collection[str]  # the `Work.text` of each kernel that goes back to its default schedule
+    library_bytes: int  # with the losers reverted
+    interval: tuple[float, float] | None = None  # in which later measurements of `speedup` should fall
 
 
 def validate_schedules(
@@ -35,40 +38,56 @@ def validate_schedules(
     checked but not timed.
     """
     tuned = benchmark.build(benchmark.program, lambda kernel, target: plans.get(kernel) or default_plan(kernel, target))
-    works: dict[str, list[str]] = defaultdict(list)
-    for number, kernel in enumerate(benchmark.program.kernels):
-        if kernel in plans:
-            works[describe(kernel).text].append(kernel.name(number))
+    untuned, names = benchmark.untuned, kernel_names(benchmark.program)
+    works = {work: names[work] for work in (describe(kernel).text for kernel in plans)}
     error, is_right = benchmark.check(tuned)
     if not is_right:
-        return ModelValidation(error, None, False, works)
+        return ModelValidation(error, None, False, works, untuned.library_bytes)
     if timing_s is None:
-        return ModelValidation(error, None, True, ())
-    timings = benchmark.time_models([benchmark.untuned, tuned], min(time.monotonic() + timing_s, deadline))
+        return ModelValidation(error, None, True, (), tuned.library_bytes)
+    timings = benchmark.time_models([untuned, tuned], min(time.monotonic() + timing_s, deadline), PLACEMENTS)
+    growth = {work: sum(tuned.weight_bytes[n] - untuned.weight_bytes[n] for n in own) for work, own in works.items()}
 
-    def losers(timings: Timings) -> list[str]:
-        return [w for w, own in works.items() if _speedup(timings, own) < (PROVEN_LOSS if w in proven else 1)]
+    def loses(work: str, timings: Timings) -> bool:
+        """Whether the work's plan fails to win, once the price of its larger weights is added to its time."""
+        price = SIZE_PRICE * max(growth[work], 0) / untuned.library_bytes  # as a share of the model's time
+        return _speedup(timings, works[work], price=price) < (PROVEN_LOSS if work in proven else 1)
 
-    def held_out_speedup(picked_on: Timings, measured_on: Timings) -> float:
-        reverted = {name for work in losers(picked_on) for name in works[work]}
-        all_kernels = timings[0][0][0].keys()
-        return _speedup(measured_on, all_kernels, reverted)
+    def held_out_speedups(start: int, stop: int) -> list[float]:
+        """The whole model's speed-up in these turns, on each set of inputs, without the losers of the other turns."""
+        others = [[*turns[:start], *turns[stop:]] for turns in timings]
+        reverted = {name for work, own in works.items() if loses(work, others) for name in own}
+        return [_speedup([turns[start:stop]], turns[0][0].keys(), reverted) for turns in timings]
 
-    # Cross-validation: pick the kernels to revert on half of the turns and measure on the rest, to avoid selection
-    # bias. Otherwise noise alone would show a gain.
-    first = [turns[: len(turns) // 2] for turns in timings]
-    second = [turns[len(turns) // 2 :] for turns in timings]
-    speedup = geometric_mean([held_out_speedup(second, first), held_out_speedup(first, second)])
-    is_kept = speedup > (PROVEN_LOSS if proven else 1)
-    return ModelValidation(error, speedup, is_kept, losers(timings) if is_kept else works)
+    # Cross-validation: each block of turns is measured with the kernels that the other blocks would revert, to avoid
+    # selection bias. Otherwise noise alone would show a gain.
+    count = len(timings[0])
+    length = max(count // PLACEMENTS, 1)
+    by_inputs = list(zip(*(held_out_speedups(start, start + length) for start in range(0, count, length)), strict=True))
+    speedup = geometric_mean(map(geometric_mean, by_inputs))
+    lows, highs = zip(*map(prediction_interval, by_inputs), strict=True)
+    interval = min(lows), max(highs)
+    if speedup <= (PROVEN_LOSS if proven else 1):
+        return ModelValidation(error, speedup, False, works, untuned.library_bytes, interval)
+    losers = [work for work in works if loses(work, timings)]
+    size = (
+        untuned.library_bytes
+        if len(losers) == len(works)
+        else tuned.library_bytes - sum(map(growth.__getitem__, losers))
+    )
+    return ModelValidation(error, speedup, True, losers, size, interval)
 
 
-def _speedup(timings: Timings, names: Collection[str], reverted: Collection[str] = ()) -> float:
-    """Return the tuned model's speed-up over the kernels `names`. Those in `reverted` count at their untuned time."""
+def _speedup(timings: Timings, names: Collection[str], reverted: Collection[str] = (), price: float = 0) -> float:
+    """Return the tuned model's speed-up over the kernels `names`. Those in `reverted` count at their untuned time.
+
+    `price` is a share of the whole untuned run, which is added to the tuned time.
+    """
 
     def ratio(untuned: Times, tuned: Times) -> float:
         before = sum(untuned[name] for name in names)
         after = sum(untuned[name] if name in reverted else tuned[name] for name in names)
-        return (before or 1) / (after or 1)
+        after += price and price * sum(untuned.values())
+        return max(before, 1e-12) / max(after, 1e-12)  # a kernel in a branch may not have run
 
     return geometric_mean(median(ratio(*turn) for turn in turns) for turns in timings)

@@ -21,8 +21,9 @@ KEPT_FIXTURE_BYTES = 2 << 30
 KEPT_ARTIFACTS = 4  # so that the rival stays loaded
 EMULATED = "its CPU is emulated, and times under emulation mean nothing"
 
-_ORDINARY_RULES = TimingRules(fewest=3, most=14, seconds=0.15, cutoffs={1: 0.5, 3: 0.9, 6: 0.97, 10: 0.995})
-_THOROUGH_RULES = TimingRules(fewest=8, most=100, seconds=0.25, cutoffs={10: 0.98, 20: 0.995, 40: 1})
+# No candidate is dropped after one pair of turns, which an interruption by the system may have spoilt.
+_ORDINARY_RULES = TimingRules(fewest=3, most=10, seconds=0.06, cutoffs={2: 0.5, 3: 0.92, 5: 0.98, 7: 0.997})
+_THOROUGH_RULES = TimingRules(fewest=8, most=60, seconds=0.15, cutoffs={8: 0.98, 14: 0.995, 24: 1.002})
 
 
 class CandidateTimer:

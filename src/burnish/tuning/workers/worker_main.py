@@ -7,6 +7,7 @@ It is run by its path, and imports only the standard library: burnish may not be
 """
 
 import ctypes
+import gc
 import importlib
 import os
 import pickle
@@ -18,6 +19,7 @@ from multiprocessing.connection import Connection
 
 PR_SET_PDEATHSIG = 1
 PARENT_DIED = signal.SIGUSR2
+ALLOCATIONS_PER_COLLECTION = 200_000  # lowering makes many objects and few cycles, so collections find little
 
 
 def clean_up_and_die(folder: str) -> None:
@@ -57,6 +59,7 @@ def serve(connection: Connection) -> None:
 def main() -> None:
     folder = os.environ["TMPDIR"]  # read now, since a job may change the environment
     die_with_parent(folder)
+    gc.set_threshold(ALLOCATIONS_PER_COLLECTION)
     connection = Connection(int(sys.argv[1]))
     try:
         serve(connection)

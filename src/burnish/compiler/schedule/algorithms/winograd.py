@@ -129,6 +129,14 @@ def rewrite(stages: tuple[Stage, ...], size: int) -> tuple[tuple[Stage, ...], di
     return tuple(rename_axes(merge_axes(each)) for each in three), {method.weights: recipe}
 
 
+@lru_cache(maxsize=256)
+def products_stage(conv: Convolution, size: int) -> Stage:
+    """Return only the stage that multiplies. It tells the cost, and is far quicker to write than the transforms."""
+    method = _Method(conv, size, ())
+    shape = (*method.grid(for_patches=True), *extents(method.points), method.channel.extent)
+    return method.products(Tensor("patches", (product(shape),), FLOAT32, "variable"))
+
+
 class _Method:
     """Writes the three stages. A tile's coordinates are those of the batch, and a number and a phase for each axis."""
 
