@@ -97,7 +97,7 @@ def main(description: str, *tables: Callable[[Bench], Iterator[Row]]) -> None:
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="keeps the models")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--minutes", type=float, default=5, help="of each tuning run")
+    parser.add_argument("--minutes", type=float, default=1, help="of each tuning run")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     bench = Bench(arguments.folder, arguments.threads, arguments.rounds, arguments.models, arguments.minutes)

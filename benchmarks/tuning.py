@@ -1,52 +1,54 @@
-"""Tunes the suite with no hub and an empty database, and prints the tuning tables of docs/benchmarks.md.
+"""Tunes models with no hub, an empty database and no kernel cached, and prints the tuning tables of docs/benchmarks.md.
 
+`--models` takes names from the suite and from the zoo. One with free dimensions is tuned on its inputs.
 A run's database stays in the folder, and is used again: delete it to tune anew, as after a change to burnish.
 """
 
 import json
+import multiprocessing
+import os
 import shutil
 import sys
-import time
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
+import zoo
 from bench import Bench, Row, against, main, with_means
 from measure import paired_speedups
-from suite import SUITE
+from suite import MODELS, SUITE, Feeds
 
 import burnish
 from burnish import tuning
+from burnish.errors import BurnishError
 from burnish.measuring.peers.timing import EngineConfig
 from burnish.tuning.search.space import Space
 
-PAIRED_SECONDS = 10
-STUDIED = ("resnet50", "minilm")
-CURVE = (0.15, 0.25, 0.4)  # shares of the usual time
+PAIRED_SECONDS = 6
+STUDIED = ("resnet50",)  # in the tables after the first, unless models are named
+FIGURES = ("seconds", "candidates", "phases", "speedup", "interval", "kept")
 
 
-class CountingRunner(tuning.LocalRunner):
-    """Counts the candidates that were checked and timed, and whose machine code differs."""
+def _dims(name: str) -> dict[str, int]:
+    return {} if name in zoo.ZOO else MODELS[name].dims
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.timed: set[int] = set()
 
-    def run(self, job: tuning.RunJob) -> Future[tuning.RunResult]:
-        def count(future: Future[tuning.RunResult]) -> None:
-            if not future.cancelled() and future.result().seconds:
-                self.timed.add(hash(job.candidate.content))
-
-        (future := super().run(job)).add_done_callback(count)
-        return future
+def _feeds(name: str) -> Feeds:
+    return zoo.FEEDS[name]() if name in zoo.ZOO else MODELS[name].feeds()
 
 
 def _database(bench: Bench, name: str, label: str) -> Path:
     return bench.folder / f"{name}-{label}-{60 * bench.minutes:.0f}s-t{bench.threads}.db"
 
 
+def _tune(model: Path, **how: Any) -> dict[str, Any]:
+    report = burnish.tune(model, hub="NONE", **how)
+    return {name: getattr(report, name) for name in FIGURES}
+
+
 def _tuned(
-    bench: Bench, name: str, label: str = "tuned", *, after: Path | None = None, times: float = 1, **how
+    bench: Bench, name: str, label: str = "tuned", *, after: Path | None = None, times: float = 1, **how: Any
 ) -> Path:
     """The database of a run that takes `times` the usual time. Beside it are the run's figures, as JSON."""
     db = _database(bench, name, label)
@@ -56,48 +58,86 @@ def _tuned(
         db.with_suffix(".json").unlink(missing_ok=True)
         if after:
             shutil.copyfile(after, db)
-        with CountingRunner() as runner:
-            options = {"dims": SUITE[name].dims, "threads": bench.threads, "db": db, "hub": "NONE"}
-            start = time.time()
-            report = burnish.tune(
-                bench.model(name), time_limit=60 * bench.minutes * times, runner=runner, **options, **how
-            )
-        figures = {"start": start, "seconds": report.seconds, "trials": report.trials, "distinct": len(runner.timed)}
+        # The run gets an empty kernel cache, which then serves the libraries, and a process that has lowered nothing.
+        shutil.rmtree(cache := bench.folder / "tuning-cache", ignore_errors=True)
+        os.environ["BURNISH_CACHE_DIR"] = str(cache.absolute())
+        how |= {"dims": _dims(name), "threads": bench.threads, "db": db, "time_limit": 60 * bench.minutes * times}
+        how["inputs"] = None if _dims(name) else _feeds(name)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            figures = process.submit(_tune, bench.model(name), **how).result()
         db.with_suffix(".json").write_text(json.dumps(figures))
     return db
 
 
-def _figures(db: Path) -> dict[str, float]:
-    return json.loads(db.with_suffix(".json").read_text())
+def _library(bench: Bench, name: str, db: Path | None) -> Path:
+    """Each is compiled once in a run; untuned, unless there is a `db`."""
+    if (path := db.with_suffix(".so") if db else bench.folder / f"{name}-untuned.so") not in bench.built:
+        model = burnish.compile(bench.model(name), dims=_dims(name), threads=bench.threads, db=db or "NONE", hub="NONE")
+        model.export_library(path)
+        bench.built.add(path)
+    return path
 
 
 def _over(bench: Bench, name: str, base: Path | None, *databases: Path) -> list[str]:
     """The speed-ups over the library from `base`; and last, as a control, that of a copy of it."""
-    paths = [bench.build(name, db=db) for db in (base, *databases)]
-    paths.append(Path(shutil.copy(paths[0], bench.folder / "control.so")))
-    return [f"{ratio:.3f}" for ratio in paired_speedups(paths, SUITE[name].feeds(), bench.threads, PAIRED_SECONDS)]
+    paths = [_library(bench, name, db) for db in (base, *databases)]
+    paths.append(control := Path(shutil.copy(paths[0], bench.folder / "control.so")))
+    ratios = paired_speedups(paths, _feeds(name), bench.threads, PAIRED_SECONDS)
+    control.unlink()
+    return [f"{ratio:.3f}" for ratio in ratios]
+
+
+def _against_peers(bench: Bench, name: str, library: Path) -> Row:
+    """Where OpenVINO cannot run the model, onnxruntime is the only peer."""
+    ours, peers = EngineConfig("burnish", library, bench.threads), bench.peers(name, _dims(name))
+    try:
+        return against(*bench.medians(_feeds(name), ours, *peers))
+    except BurnishError:
+        return against(*bench.medians(_feeds(name), ours, peers[0]))
+
+
+def _reported(figures: dict[str, Any]) -> str:
+    if not (figures["speedup"] and figures["kept"]):
+        return "defaults stay"
+    return "{:.2f} ({:.2f} to {:.2f})".format(figures["speedup"], *figures["interval"])
 
 
 def tuned(bench: Bench) -> Iterator[Row]:
     def row(name: str) -> Row:
-        db, feeds = _tuned(bench, name), SUITE[name].feeds()
-        library, figures, (gain, control) = bench.build(name, db=db), _figures(db), _over(bench, name, None, db)
+        db = _tuned(bench, name)
+        figures, (gain, control) = json.loads(db.with_suffix(".json").read_text()), _over(bench, name, None, db)
+        untuned, library = (_library(bench, name, each) for each in (None, db))
+        in_trials = (figures["phases"]["building"] + figures["phases"]["timing"]) / figures["seconds"]
         return {
             "Model": name,
-            **against(*bench.medians(feeds, EngineConfig("burnish", library, bench.threads), *bench.peers(name))),
+            **_against_peers(bench, name, library),
             "Over untuned": gain,
             "Control": control,
-            "Error": bench.error(library, name, feeds),
+            "Reported": _reported(figures),
+            "MB, untuned / tuned": " / ".join(f"{path.stat().st_size / 1e6:.1f}" for path in (untuned, library)),
+            "Error": bench.error(library, name, _feeds(name)),
             "Tuning s": f"{figures['seconds']:.0f}",
-            "Candidates a second": f"{figures['distinct'] / figures['seconds']:.1f}",
+            "Candidates": str(figures["candidates"]),
+            "Not in trials": f"{1 - in_trials:.0%}",
         }
 
-    return with_means(map(row, bench.chosen(SUITE)), "Speed-up", "Over untuned")
+    return with_means(map(row, bench.only or SUITE), "Speed-up", "Over untuned")
+
+
+def searches(bench: Bench) -> Iterator[Row]:
+    """Speed-ups over untuned: of the usual run, and of runs that each replace one of its parts by the baseline."""
+    for name in bench.only or STUDIED:
+        runs = {
+            "Gradient, cost model": _tuned(bench, name),
+            "Gradient, random search": _tuned(bench, name, "random", search=tuning.RandomSearch()),
+            "Round-robin, cost model": _tuned(bench, name, "round-robin", scheduler="round-robin"),
+        }
+        yield {"Model": name, **dict(zip([*runs, "Control"], _over(bench, name, None, *runs.values()), strict=True))}
 
 
 def longer(bench: Bench) -> Iterator[Row]:
     """The first run, resumed for three times as long."""
-    for name in bench.chosen(STUDIED):
+    for name in bench.only or STUDIED:
         db = _tuned(bench, name)
         gain, control = _over(bench, name, db, _tuned(bench, name, "longer", after=db, times=3))
         yield {"Model": name, "Four times as long": gain, "Control": control}
@@ -105,10 +145,10 @@ def longer(bench: Bench) -> Iterator[Row]:
 
 def unaided(bench: Bench) -> Iterator[Row]:
     """Every default is replaced by a random option, so that the search never sees the real ones."""
-    for name in bench.chosen(STUDIED):
+    for name in bench.only or STUDIED:
         start, end = (_database(bench, name, label) for label in ("scrambled", "unaided"))
         if not end.exists():
-            tasks = tuning.extract_tasks(bench.model(name), dims=SUITE[name].dims, threads=bench.threads)
+            tasks = tuning.extract_tasks(bench.model(name), dims=_dims(name), threads=bench.threads)
             for task in tasks:
                 task.space = Space(task.workload.kernel, task.workload.target, scramble=1)
                 task.best = task.space.default
@@ -124,25 +164,5 @@ def _store_choices(path: Path, choices: list[tuning.Record]) -> None:
         database.add(choices)
 
 
-def curves(bench: Bench) -> Iterator[Row]:
-    """Each point is a library from the choices that a run had made by then, timed against the untuned one."""
-    name = "resnet50"
-    runs = {
-        "gradient, cost model": _tuned(bench, name),
-        "gradient, random search": _tuned(bench, name, "random", times=CURVE[-1] + 0.1, search=tuning.RandomSearch()),
-        "round-robin, cost model": _tuned(bench, name, "round-robin", times=CURVE[-1] + 0.1, scheduler="round-robin"),
-    }
-    moments = [round(60 * bench.minutes * share) for share in CURVE]
-    for label, db in runs.items():
-        with tuning.Database(db) as database:
-            choices = [record for record in database.records() if record.default is not None]
-        earlier = [db.with_stem(f"{db.stem}-{moment}") for moment in moments]
-        for moment, path in zip(moments, earlier, strict=True):
-            path.unlink(missing_ok=True)
-            _store_choices(path, [choice for choice in choices if choice.created <= _figures(db)["start"] + moment])
-        headings = [*(f"{moment} s" for moment in moments), "Control"]
-        yield {"Scheduler and search": label, **dict(zip(headings, _over(bench, name, None, *earlier), strict=True))}
-
-
 if __name__ == "__main__":
-    main(__doc__, tuned, longer, unaided, curves)
+    main(__doc__, tuned, searches, longer, unaided)

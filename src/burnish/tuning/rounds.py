@@ -6,6 +6,7 @@ A round is written as a generator that yields the futures it waits for, so one t
 import time
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future
+from statistics import median
 from typing import Any, TypeAlias, TypeVar
 
 from burnish.errors import BurnishError
@@ -104,6 +105,7 @@ class RoundInFlight:
             yield task.run_results
         timed = [(schedule, artifact) for schedule, artifact, _ in self._timed]
         self._collect()
+        self._correct_default_seconds()
 
         # Time the apparent winners again, for longer.
         if unconfirmed:
@@ -138,6 +140,12 @@ class RoundInFlight:
         self._note_timed(reference, result)
         if result.seconds and not task.has_tried(task.space.default):
             self._trials[key_of(task.space.default)] = task.trial(task.space.default, result.seconds, 1.0)
+
+    def _correct_default_seconds(self) -> None:
+        """Each trial implies a time for the default. If the machine was busy when that was timed, these are lower."""
+        implied = [each.seconds * each.speedup for each in self._trials.values() if each.seconds and each.speedup]
+        if implied and self.task.default_seconds:
+            self.task.default_seconds = min(self.task.default_seconds, median(implied))
 
     def _confirm(self, schedule: Decisions, artifact: Artifact, reference: Artifact) -> Waiting[None]:
         """Time an apparent winner again, and make it the best schedule if it still wins.
