@@ -7,10 +7,10 @@ from functools import cache
 from statistics import geometric_mean
 
 from burnish.compiler.graph.families import contraction_operands, unconverted
-from burnish.compiler.ir.expr import Op, Tensor
+from burnish.compiler.ir.expr import Expr, Guard, Op, Tensor
 from burnish.compiler.ir.graph import Stage, enclosing
 from burnish.compiler.ir.index import Index, Symbol, extents, product, size_at
-from burnish.compiler.ir.node import find
+from burnish.compiler.ir.node import walk
 from burnish.compiler.ir.program import Kernel
 from burnish.compiler.schedule.families import expanded
 from burnish.compiler.schedule.plans import algorithms
@@ -92,7 +92,7 @@ def _operations(stage: Stage) -> tuple[Index, Index]:
     stage = expanded(stage)
     inner = {node for reduction in stage.reductions for node in reduction.descendants}
     in_reductions, in_epilogue = len(stage.reductions), 0
-    for node in find(Op, stage.body):
+    for node in _certain_operations(stage.body):
         flop = 2 if node.name == "fma" else 1
         if node in inner:
             if not node.free.isdisjoint(stage.inner_axes):
@@ -100,6 +100,13 @@ def _operations(stage: Stage) -> tuple[Index, Index]:
         elif not node.free.isdisjoint(stage.axes):
             in_epilogue += flop
     return in_reductions * stage.points, in_epilogue * product(extents(stage.axes))
+
+
+def _certain_operations(*roots: Expr) -> set[Op]:
+    """Leave out what only a guard's value needs, such as a sine's longer reduction, since it may never run."""
+    nodes = walk(*roots, into=lambda node: not isinstance(node, Guard))
+    beside = [part for node in nodes if isinstance(node, Guard) for part in (node.condition, node.otherwise)]
+    return {node for node in nodes if isinstance(node, Op)} | (_certain_operations(*beside) if beside else set())
 
 
 def call_costs(activity: Activity) -> list[Cost]:
