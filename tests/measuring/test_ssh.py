@@ -205,7 +205,7 @@ def test_a_device_of_another_architecture_tunes(sshd, monkeypatch):
     monkeypatch.setattr(cpu, "is_emulated", lambda _: False)  # the times are of no interest
     report = tune_briefly(sshd.url, insist)
     assert [(each.cpu, each.failure) for each in stored_trials()] == [("aarch64-linux/generic", None)] * 8
-    assert report.error < 1e-5 and report.options["target"] == "aarch64-linux-gnu,generic"
+    assert report.error < 1e-5 and report.options["target"] == "aarch64-linux-gnu,generic,+dotprod,+i8mm"
 
 
 @needs("mksh", "toybox")
