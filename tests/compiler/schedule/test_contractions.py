@@ -80,6 +80,31 @@ def test_pairing_sums_a_row_with_an_odd_value_directly(odd):
     np.testing.assert_allclose(got, want, rtol=1e-5, atol=5e-5)
 
 
+@needs("x86-64")
+@pytest.mark.parametrize("segment", [0, 128])
+@pytest.mark.parametrize("weight", [1e-6, 0])
+def test_pairing_is_accurate_if_small_weights_make_up_for_large_inputs(weight, segment):
+    x, w = normal(2, 30, 384), normal(2, 384, 128)
+    for batch, steps in enumerate([[4, 200], [129, 380]]):
+        x[batch, :, steps] *= 5e5
+        w[batch, steps] *= weight
+    model = parse("g (float[2, 30, 384] x) => (y) { y = MatMul(x, w) }", w=w)
+    session, taken = scheduled(model, pairing=1, segment=segment)
+    assert (taken["pairing"], taken["segment"]) == (1, segment)
+    assert_same(run_with_guarded_ports(session, {"x": x}), [np.float32(np.float64(x) @ w)], tolerance=3e-6)
+
+
+@needs("x86-64")
+@pytest.mark.parametrize("odd", [1e-25, 1e25, np.inf])
+def test_pairing_is_accurate_for_a_column_of_odd_weights(odd):
+    x, w = normal(30, 128), normal(128, 128)
+    w[0 if odd == np.inf else slice(None), 5] *= np.float32(odd)
+    (got,) = scheduled(product(30, w), pairing=1)[0].run(None, {"x": x})
+    want = np.einsum("mk,kn->mn", np.float64(x), w)
+    units = np.where(np.isinf(w).any(0), 1, abs(w).max(0))
+    np.testing.assert_allclose(got / units, want / units, rtol=0, atol=2e-5)
+
+
 def decisions_for(model, target, **options):
     return default_plan(plan(model, Options(**options)).kernels[-1], find_target(target, 2)).values
 

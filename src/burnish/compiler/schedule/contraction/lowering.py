@@ -20,11 +20,11 @@ from burnish.compiler.schedule.contraction.segments import Segment
 
 
 def lower(stage: Stage, schedule: ContractionSchedule) -> tuple[Function, dict[Tensor, Recipe]]:
-    """The function, and the recipe for its packed weights, if it has any."""
+    """The function, and the recipes for its packed weights, if it has any."""
     task = Blocking(Operands.of(stage, has_vectors=schedule.lanes > 1), schedule)
     panels = Panels(task, stage)
     _Tiles(stage, task, panels).write()
-    return task.code.function(stage.output), {panels.tensor: panels.packing} if panels.packing else {}
+    return task.code.function(stage.output), panels.recipes
 
 
 class _Tiles:
@@ -83,7 +83,7 @@ class _Tiles:
         task, top = self.task, self._top(self.first)
         for row in task.code.loop(task.row_count, top, self._top(self.end)):
             element = substitute(task.operands.merged_depth[0], {**segment.values, **task.at_row(row)})
-            scaled.fill(row - top, element, segment.axes)
+            scaled.fill(row - top, element, self.panels.step_square(segment), segment.axes)
 
     def _tile(self, kernel: Microkernel, tile: Index) -> None:
         task, code = self.task, self.task.code

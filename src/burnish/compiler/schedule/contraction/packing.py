@@ -36,13 +36,14 @@ class Packing(Recipe):
         return 0
 
     def finished(self, panels: Array) -> Array:
+        """A subclass may change the packed panels, and fills their extra rows."""
         return panels
 
     def apply(self, weights: Array) -> Array:
-        return self._packed(self._unpacked(weights))
+        return self._packed(self.unpacked(weights))
 
     def pieces(self, weights: Array) -> Iterator[Array]:
-        view = self._unpacked(weights)
+        view = self.unpacked(weights)
         if view.nbytes <= PIECE_BYTES:
             yield self._packed(view)
             return
@@ -52,7 +53,8 @@ class Packing(Recipe):
             for start in range(0, matrix.shape[-1], step):
                 yield self._packed(matrix[..., start : start + step])
 
-    def _unpacked(self, weights: Array) -> Array:
+    def unpacked(self, weights: Array) -> Array:
+        """The right operand, as [*batch, *depth, column]."""
         return evaluate(self.source, (*self.batch, *self.depth, self.column), {self.tensor: weights.reshape(-1)})
 
     def _packed(self, view: Array) -> Array:

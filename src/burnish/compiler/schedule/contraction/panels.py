@@ -7,10 +7,12 @@ from burnish.compiler.ir.expr import TRUE, Expr, Load, Tensor, guard, inside
 from burnish.compiler.ir.graph import Stage
 from burnish.compiler.ir.index import Index, Var, extents, flatten, minimum, nominal, product, stride, unflatten
 from burnish.compiler.ir.node import find, substitute
+from burnish.compiler.ir.program import Recipe
+from burnish.compiler.ir.scalars import FLOAT32
 from burnish.compiler.schedule.builder import lane_of, transposed
 from burnish.compiler.schedule.contraction.blocking import Blocking
 from burnish.compiler.schedule.contraction.packing import Packing
-from burnish.compiler.schedule.contraction.pairing import PairedPacking
+from burnish.compiler.schedule.contraction.pairing import PairedPacking, StepSquares
 from burnish.compiler.schedule.contraction.segments import Segment
 
 
@@ -24,19 +26,30 @@ class Panel:
 
 
 class Panels:
-    """They are parts of a constant, as packing.py arranges them. Otherwise a task packs each segment as it needs it."""
+    """A task's panels. A constant is packed at compile time, and anything else by the task, a segment at a time."""
 
     def __init__(self, task: Blocking, stage: Stage) -> None:
         self.task, operands, per_task = task, task.operands, task.schedule.panels
         self.first = task.panel_group * per_task
         self.count = per_task if task.panel_count % per_task == 0 else minimum(task.panel_count - self.first, per_task)
         self.packing = _packing(task, stage) if operands.is_packed else None
+        self.recipes: dict[Tensor, Recipe] = {}  # for the constants that the task reads in place of `b`
         if self.packing is None:
             self.tensor = task.code.scratch(task.segments.longest * task.width, operands.b.dtype)
         else:
             self.tensor = Tensor(
                 f"packed_for_{stage.output}", (product(self.packing.shape),), operands.b.dtype, "constant"
             )
+            self.recipes[self.tensor] = self.packing
+        if isinstance(self.packing, PairedPacking):
+            squares = StepSquares(self.packing.tensor, self.packing)
+            self._step_squares = Tensor(f"squares_for_{stage.output}", (product(squares.shape),), FLOAT32, "constant")
+            self.recipes[self._step_squares] = squares
+
+    def step_square(self, segment: Segment) -> Expr:
+        """For Winograd's inner product, the size of the weights at the step that the segment's axes name."""
+        task, step = self.task, segment.first + flatten(segment.axes, extents(segment.axes))
+        return self._step_squares[flatten((*task.batch.values(), step), (*extents(task.operands.batch), task.depth))]
 
     def each(self, segment: Segment) -> Iterator[Panel]:
         """Write the loop over the task's panels."""
