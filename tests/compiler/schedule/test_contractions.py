@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from guarded import check_working_memory, guarded_session, run_with_guarded_ports, scheduled_as
-from models import assert_same, normal, parse, reference
+from models import assert_same, check, normal, parse, reference
 from needs import needs
 
 import burnish
@@ -148,6 +148,28 @@ def test_subnormal_weights_are_flushed_whatever_the_epilogue():
     feeds = {"x": np.full((3, 8), 1e10, np.float32)}
     assert np.isneginf(burnish.compile(model).session().run(None, feeds)[0]).all()
     assert_same(burnish.compile(model, exact=True).session().run(None, feeds), reference(model, feeds))
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "c = Greater(z, zero)  f = Cast<to=1>(c)  y = Add(m, f)",
+        "c = Cast<to=9>(z)  f = Cast<to=1>(c)  y = Add(m, f)",
+        "c = Greater(z, zero)  y = Where(c, m, zero)",
+        "c = Greater(z, zero)  y = Where(c, z, m)",
+        "r = Relu(m)  s = Add(r, z)  y = Greater(s, zero)",
+    ],
+)
+def test_a_comparison_after_a_product_sees_subnormals(rest):
+    text = f"g (float[3, 8] x, float[3, 4] z) => (y) <float zero = {{0}}> {{ m = MatMul(x, w)  {rest} }}"
+    check(parse(text, w=normal(8, 4)), {"x": normal(3, 8), "z": np.full((3, 4), TINY)})
+
+
+@pytest.mark.parametrize("activation", ["Relu(a)", "LeakyRelu(a)", "PRelu(a, b)", "Gelu(a)", "HardSwish(a)"])
+def test_the_usual_activations_do_not_prevent_flushing(activation):
+    text = f"g (float[3, 8] x) => (y) {{ m = MatMul(x, w)  a = Add(m, b)  y = {activation} }}"
+    (kernel,) = plan(parse(text, w=normal(8, 4), b=normal(4)), Options()).kernels
+    assert kernel.stages[0].may_flush == "all"
 
 
 @pytest.mark.parametrize(

@@ -119,7 +119,7 @@ class _Analysis:
         # A comparison is no step if all that uses it is a select whose two sides meet there, as in LeakyRelu.
         used = {part for part in stage.parts if isinstance(part, Expr)}
         for node in nodes:
-            used.update(node.children[1:] if _is_continuous_select(node) else node.children)
+            used.update(node.children[1:] if is_continuous_select(node) else node.children)
         for node in nodes:
             match node:
                 case Op("eq", (a, b)) if a is b or (isinstance(b, Const) and not np.isfinite(b.value)):
@@ -175,7 +175,7 @@ class _Analysis:
         return -math.inf
 
 
-def _is_continuous_select(node: Expr) -> bool:
+def is_continuous_select(node: Expr) -> bool:
     """Whether both sides of `select(x < c, ..., ...)` are equal at x = c, when all other data has unrelated values."""
     match node:
         case Op("select", (Op("lt" | "le", (Const() as border, x) | (x, Const() as border)), *sides)):
