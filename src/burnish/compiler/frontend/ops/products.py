@@ -19,7 +19,7 @@ def times(a: Expr, b: Expr) -> Expr:
     return cast(a, wide) * cast(b, wide)
 
 
-def at_precision(node: Context, x: Tensor, weights: Tensor, depth: Index) -> tuple[Tensor, Tensor]:
+def rounded_operands(node: Context, x: Tensor, weights: Tensor, depth: Index) -> tuple[Tensor, Tensor]:
     """Round the operands of a product with weights to bfloat16, if the user asked for that.
 
     The instruction takes two steps along the innermost axis of the sum, whose extent is `depth`.
@@ -38,8 +38,8 @@ def matmul(node: Context, a: Tensor, b: Tensor) -> Tensor:
     columns = b.shape[-1:] if b.rank > 1 else ()  # (N,), likewise
     depth = node.require_equal(a.shape[-1], b.shape[-1 - len(columns)], cause)
     batch = broadcast_shape(node, a.shape[:-2], b.shape[:-2])
-    if columns not in ((), (1,)):
-        a, b = at_precision(node, a, b, depth)
+    if columns not in ((), (1,)):  # one column is no matrix product, and would gain nothing
+        a, b = rounded_operands(node, a, b, depth)
 
     def term(i: Shape, k: Shape) -> Expr:
         outer, row, column = i[: len(batch)], i[len(batch) : len(batch + rows)], i[len(batch + rows) :]

@@ -8,7 +8,7 @@ from burnish.compiler.frontend.ops.arguments import choice
 from burnish.compiler.frontend.ops.broadcast import pointwise
 from burnish.compiler.frontend.ops.integers import centred, less_product, stored_as, summed
 from burnish.compiler.frontend.ops.norms import per_channel
-from burnish.compiler.frontend.ops.products import at_precision, times
+from burnish.compiler.frontend.ops.products import rounded_operands, times
 from burnish.compiler.frontend.ops.scales import broadcast_parameter, integer_operands, rescaled
 from burnish.compiler.frontend.ops.table import operator
 from burnish.compiler.frontend.ops.views import padded, reshaped
@@ -16,7 +16,7 @@ from burnish.compiler.ir.expr import Expr, Operand, Tensor, cast
 from burnish.compiler.ir.index import Index, Shape, ceil_div, maximum, minimum, nominal, product
 from burnish.compiler.ir.scalars import INT8, INT32, UINT8
 
-# From here on, Winograd's method in float32 is faster than the direct sum in bfloat16, so that is not used.
+# With this many output pixels, Winograd's method in float32 beats the direct sum in bfloat16, so float32 is kept.
 FEWEST_WINOGRAD_POSITIONS = 100
 
 
@@ -112,7 +112,7 @@ def convolved(node: Context, x: Tensor, weights: Tensor, window: Window, fill: O
     filters, depth = weights.shape[:2]
     is_for_winograd = set(window.strides) == {1} and product(window.kernel) != 1
     if not is_for_winograd or nominal(product(window.positions)) < FEWEST_WINOGRAD_POSITIONS:
-        x, weights = at_precision(node, x, weights, depth)
+        x, weights = rounded_operands(node, x, weights, depth)
     source = window.pad(node, x, fill)
 
     def term(i: Shape, r: Shape) -> Expr:

@@ -54,30 +54,31 @@ def decide(stage: Stage, target: Target, decider: Decider) -> ContractionSchedul
     segments = Segments(operands.merged_depth[1], segment or operands.longest_segment)
     tile_bytes = rows * min(nominal(segments.longest), k) * operands.a.dtype.itemsize  # of `a`, in one segment
 
-    # Small weights stay in the second-level cache, and a block of `a` in the first. Otherwise the block has the second.
-    has_panels = pairing or segment > 0
-    if has_panels:
+    # A task takes several panels if it copies its rows or holds only a segment of them, and its block of `a` then
+    # shares the L2 cache with those. Small weights stay in L2, and the block in L1. Otherwise the block has L2.
+    may_take_panels = pairing or segment > 0
+    if may_take_panels:
         block_tiles = min(target.l2_bytes * 3 // 8 // tile_bytes, ROWS_PER_FETCH // rows)
     elif weights_stay:
         block_tiles = min(target.l1_bytes // 2 // tile_bytes, 8)
     else:
         block_tiles = target.l2_bytes // 2 // tile_bytes
-    block_tiles, panels = max(block_tiles, 1), max(COLUMNS_PER_TASK // width, 1) if has_panels else 1
+    block_tiles, panels = max(block_tiles, 1), max(COLUMNS_PER_TASK // width, 1) if may_take_panels else 1
 
-    def is_too_large() -> bool:
-        """Whether there are too few tasks. Winograd's inner product needs large ones, so it makes do with fewer."""
+    def has_too_few_tasks() -> bool:
+        """Winograd's inner product needs large tasks, and so makes do with one or two for each thread."""
         tasks = batch * -(-panel_count // panels) * -(-tiles // block_tiles)
         if not pairing:
             return tasks < TASKS_PER_THREAD * target.threads
         return tasks < (2 if min(block_tiles, tiles) * rows >= 2 * FEWEST_PAIRED_ROWS else 1) * target.threads
 
-    while target.threads > 1 and block_tiles > 1 and is_too_large():
+    while target.threads > 1 and block_tiles > 1 and has_too_few_tasks():
         if panels > 1 and not pairing:
             panels -= 1
         else:
             block_tiles = -(-min(block_tiles, tiles) // 2)
     if target.threads > 1 and _is_too_small_to_share(operands):
-        has_panels, panels = True, panel_count
+        may_take_panels, panels = True, panel_count
     block_tiles = decider.part("block_tiles", block_tiles, ceil_div(row_count, rows))
     group_blocks = 1 if weights_stay or not operands.is_packed else int(1.5 * ROWS_PER_FETCH // (rows * block_tiles))
 
@@ -95,7 +96,7 @@ def decide(stage: Stage, target: Target, decider: Decider) -> ContractionSchedul
         prefetch=operands.is_packed and decider.flag("prefetch", not weights_stay and tiles > 1),
         loop_epilogue=decider.flag("loop_epilogue", len(stage.body.descendants) >= LIGHT_EPILOGUE),
         segment=segment,
-        panels=decider.part("panels", panels, panel_count) if has_panels else 1,
+        panels=decider.part("panels", panels, panel_count) if may_take_panels else 1,
         pairing=pairing,
     )
 
@@ -119,6 +120,7 @@ def _decide_lanes(operands: Operands, target: Target, decider: Decider) -> int:
 
 
 def _can_pair(stage: Stage, operands: Operands, lanes: int) -> bool:
+    """Winograd's inner product needs packed weights, and rows that can be copied in whole vectors."""
     a, (*_, last) = operands.merged_depth
     is_contiguous = isinstance(a, Load) and stride(a.indices[0], last) == 1 and last.extent % STEP_MULTIPLE == 0
     return stage.may_pair and operands.is_packed and is_contiguous and lanes % PERIOD == 0

@@ -34,15 +34,15 @@ def for_target(stages: Sequence[Stage], target: Target) -> tuple[tuple[Stage, ..
     for stage in stages:
         if stage.family == "contraction":
             a, b = map(unconverted, contraction_operands(stage))
-            is_mixed = (a.dtype, b.dtype) == (UINT8, INT8)
-            if {a.dtype, b.dtype} != {UINT8, INT8} or (is_mixed and target.multiplies_bytes):
-                pass
-            elif is_mixed and "dotprod" in target.features and (sums := _ColumnSums.of(stage)):
+            is_usual = (a.dtype, b.dtype) == (UINT8, INT8)
+            is_swapped = (a.dtype, b.dtype) == (INT8, UINT8)  # as when the model's first operand is the constant
+            must_convert = is_swapped or (is_usual and not target.multiplies_bytes)
+            if must_convert and is_usual and "dotprod" in target.features and (sums := _ColumnSums.of(stage)):
                 offsets = Tensor(f"offsets{len(recipes)}", (product(sums.shape),), INT32, "constant")
                 recipes[offsets] = sums
                 signed = _converted(done, stage, lambda x: cast(op("xor", x, _SIGN_BIT), INT8))
                 stage = _with_sum(stage, signed, b, offsets[(flatten(sums.axes, sums.shape),)])
-            else:
+            elif must_convert:
                 stage = _with_sum(stage, _converted(done, stage, lambda x: cast(x, INT16)), cast(b, INT16))
         done.append(stage)
     return tuple(done), recipes
@@ -54,7 +54,10 @@ def _with_sum(stage: Stage, a: Expr, b: Expr, offset: Expr | None = None) -> Sta
 
 
 def _converted(before: list[Stage], stage: Stage, convert: Callable[[Expr], Expr]) -> Expr:
-    """Return the stage's operand `a`, converted. If possible, the last of the stages `before` then stores it so."""
+    """Return the stage's operand `a`, converted, and change the list of the stages `before` it to suit.
+
+    The product reads each element many times. So if possible, the stage that writes `a` converts it, or a new one does.
+    """
     a = unconverted(contraction_operands(stage)[0])
     assert isinstance(a, Load)
     touched = product(axis.extent for axis in stage.axes + stage.inner_axes if axis in a.free)

@@ -76,7 +76,7 @@ class _Tiles:
                     self._tile(Microkernel(task, panel, segment, ahead), tile)
 
     def _top(self, tile: Index) -> Index:
-        """The number of a tile's first row."""
+        """The number of a tile's first row. For the tile after the last, it is the number of rows."""
         return self.task.code.let(tile * (self.height - 1) + clamp(tile, 0, self.tall_count), self.task.row_count + 1)
 
     def _scale_rows(self, scaled: ScaledRows, segment: Segment) -> None:
