@@ -22,6 +22,7 @@ from burnish.version import __version__
 
 if TYPE_CHECKING:
     from burnish.api import compile, tune
+    from burnish.generation import generate
     from burnish.inference.binding import IOBinding
     from burnish.inference.dropin import install, uninstall
     from burnish.inference.session import InferenceSession
@@ -66,6 +67,7 @@ __all__ = [
     "__version__",
     "compile",
     "disable_telemetry_events",
+    "generate",
     "get_available_providers",
     "get_device",
     "install",
@@ -78,6 +80,7 @@ __all__ = [
 _SUBMODULES = ("backends", "expr", "tuning")
 _NAMES_BY_MODULE = {
     "api": ("compile", "tune"),
+    "generation": ("generate",),
     "inference.binding": ("IOBinding",),
     "inference.dropin": ("install", "uninstall"),
     "inference.session": ("InferenceSession",),

@@ -27,3 +27,10 @@ def one_node(op_type, arguments, outputs=("y",), shapes=None, **attributes):
     )
     model.opset_import.add(domain="com.microsoft", version=1)
     return model, {names[n]: arrays[n] for n in shapes}
+
+
+def contrib_model(nodes, inputs, weights):
+    """Like `models.build`, with onnxruntime's domain. The outputs are those of the last node."""
+    model = build(nodes, inputs, filter(None, nodes[-1].output), weights, opset=21)
+    model.opset_import.add(domain="com.microsoft", version=1)
+    return model

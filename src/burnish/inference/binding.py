@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from burnish.errors import InputError
 from burnish.inference.description import tensor_type
 from burnish.inference.values import OrtValue, as_array, copy_into, is_ort_value, require_cpu, value_at
+from burnish.runtime.session import InPlace
 from burnish.runtime.signature import describe
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 class IOBinding:
     """Inputs are read where they lie, at each run. Outputs are copied into the memory that is bound to them.
 
+    But a key/value cache that is bound as both is updated in place.
     Wherever it takes an `OrtValue`, that may be burnish's or onnxruntime's.
     """
 
@@ -98,15 +100,17 @@ class IOBinding:
         if not self._outputs:
             raise InputError("no output is bound", fix="call `bind_output` for each that you want")
         feed = {name: as_array(value) if _holds_array(value) else value for name, value in self._inputs.items()}
-        names = list(self._outputs)
+        names = InPlace(self._outputs, {name: as_array(self._outputs[name]) for name in self._supplied})
         results = dict(zip(names, session._run_model(names, feed, run_options), strict=True))
-        for name in self._supplied:  # All are checked first, so that a failed run writes to none.
+        for name in self._supplied:  # All are checked first, so that a failed run copies to none.
             if not _fits(results[name], self._outputs[name]):
                 result, value = results[name], self._outputs[name]
                 found = describe(result.dtype, result.shape) if isinstance(result, np.ndarray) else "a list"
                 cause = f"it is {found}, but the memory bound to it is {value.data_type()} of shape {value.shape()}"
                 raise InputError(cause, where=f"output {name!r}", fix="bind memory of that type and shape, or none")
         for name, result in results.items():
+            if result is names.bound.get(name):
+                continue
             if _fits(result, self._outputs[name]):
                 copy_into(self._outputs[name], result)
             else:

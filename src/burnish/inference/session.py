@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 
     from burnish.compiler.frontend.reader import ModelSource
     from burnish.inference.variants import Variants
+    from burnish.runtime.session import Session
 
 
 class InferenceSession:
@@ -100,6 +101,10 @@ class InferenceSession:
         """Every kind of run comes here. They do not call `run`, since a subclass's `run` may call them."""
         with self._traced("model_run"):
             return self._sess.run(output_names, feed, run_options)
+
+    def _library_session(self) -> "Session":
+        """A session of the library that serves all sizes, for `burnish.generate`."""
+        return self._variants.general_session()
 
     def _traced(self, event: str) -> AbstractContextManager[None]:
         return self._run_trace.event(event) if self._run_trace else nullcontext()

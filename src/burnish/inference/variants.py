@@ -32,6 +32,7 @@ from burnish.inference.feeds import (
 from burnish.inference.notices import warn
 from burnish.inference.pool import SessionPool, first_run_numbers
 from burnish.options import Dims, Options
+from burnish.runtime.session import Session
 from burnish.runtime.signature import TensorInfo
 
 MOST_VARIANTS = 32
@@ -103,6 +104,11 @@ class Variants:
             except InputError:
                 pass  # The library is stricter than onnxruntime. If the feed is really wrong, that is raised below.
         return self._run_variant(output_names, check_feed(feed, self.inputs), run_options)
+
+    def general_session(self) -> Session:
+        if self._general is None:
+            raise ModelError("the model does not compile with its dimensions free", fix="`burnish compile` says why")
+        return self._general.sessions[0]
 
     def _run_variant(
         self, output_names: Sequence[str] | None, arrays: Arrays, run_options: object

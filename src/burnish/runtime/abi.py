@@ -71,7 +71,11 @@ class NativeLibrary:
         unload_with(self, library)
         for name, function in self.functions.items():
             function.argtypes = _SIGNATURES[name]
-        # Release 0.1.0 lacks these three.
+        # Release 0.1.0 lacks these four.
+        shares = getattr(library, f"{manifest.name}_output_shares", None)
+        self.spares_outputs = shares is not None  # whether it knows BURNISH_UNWANTED
+        pairs = ((output, shares(output)) for output in range(len(manifest.outputs))) if shares else ()
+        self.shared_inputs = {output: each for output, each in pairs if each >= 0}  # by their positions
         self._inputs_fit = getattr(library, f"{manifest.name}_private_inputs_fit", None)
         if number_runs := getattr(library, f"{manifest.name}_private_number_runs", None):
             number_runs.argtypes = (c_void_p, c_int64)

@@ -40,12 +40,25 @@ class PreparedCall:
             results.append(result)
         return results
 
+    def share(self, position: int, array: NDArray[Any]) -> bool:
+        """Have an output written into the array of its input, if the shapes agree and no other input is there too."""
+        tensor, shape, _ = self._outputs[position]
+        address = _address(array)
+        if shape != array.shape or sum(each.data == address for each in self._inputs) != 1:
+            return False
+        tensor.data = address
+        return True
+
     def copy_late(self, position: int) -> NDArray[Any]:
         """Copy an output from the session's memory, which its next run overwrites."""
         tensor, _, dtype = self._outputs[position]
         result = _empty(tensor.shape[: tensor.rank], dtype)
         memmove(_address(result), tensor.data, result.nbytes)
         return result
+
+
+def is_same_array(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    return (a.shape, a.dtype, a.strides, _address(a)) == (b.shape, b.dtype, b.strides, _address(b))
 
 
 def describe_arrays(arrays: Sequence[NDArray[Any]]) -> Array[CTensor]:

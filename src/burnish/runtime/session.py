@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from burnish.errors import InputError, OptionError, RunError, suggest
 from burnish.runtime.abi import NativeLibrary
-from burnish.runtime.calls import PreparedCall
+from burnish.runtime.calls import PreparedCall, is_same_array
 from burnish.runtime.cancelling import run_cancellably, stop_if_asked
 from burnish.runtime.signature import TensorInfo, describe
 
@@ -28,6 +28,14 @@ def check_threads(threads: int | None) -> int | None:
     if not isinstance(threads, Integral) or isinstance(threads, bool) or not 1 <= threads <= MOST_THREADS:
         raise OptionError(f"threads must be a whole number from 1 to {MOST_THREADS}, not {threads!r}")
     return int(threads)
+
+
+class InPlace(list[str]):
+    """The names of a run's outputs, with the arrays that are bound to some. An input's own is updated in place."""
+
+    def __init__(self, names: Iterable[str], bound: Mapping[str, NDArray[Any]]) -> None:
+        super().__init__(names)
+        self.bound = bound
 
 
 class _Handle:
@@ -82,6 +90,11 @@ class Session:
         shapes = tuple([array.shape for array in arrays])
         call = handle.calls.pop(shapes, None) or PreparedCall(handle.library, handle.pointer, arrays)
         results = call.point_at(arrays)
+        if isinstance(output_names, InPlace):
+            for position, source in handle.library.shared_inputs.items():
+                bound, array = output_names.bound.get(self._outputs[position].name), arrays[source]
+                if bound is not None and is_same_array(bound, array) and call.share(position, array):
+                    results[position] = bound
         if call.late:
             with handle.turn(run_options):
                 run_cancellably(handle.library, call.arguments, run_options)

@@ -95,6 +95,7 @@ class _StepBuilder:
                 scratch_bytes=call.bind(signature.scratch_bytes),
                 dimensions=call.dimensions,
                 faults=call.faults,
+                in_place=call.copies and executable.program.in_place.get(call.arguments[0]),
             )
 
     def derived_constant(self, parameter: Tensor, source: Tensor, recipes: tuple[Recipe, ...]) -> Tensor:

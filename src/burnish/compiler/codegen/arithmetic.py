@@ -2,7 +2,7 @@
 
 import platform
 
-from burnish.compiler.codegen.dots import dot, pack
+from burnish.compiler.codegen.dots import dot, pack, small_dots
 from burnish.compiler.codegen.halves import narrow, widen
 from burnish.compiler.codegen.writer import LlvmValue, Writer, literal
 from burnish.compiler.ir.scalars import BOOL, DOT_ELEMENTS, FLOAT32, HALVES, INT32, INT64, DType
@@ -73,6 +73,8 @@ def _on_integers(out: Writer, name: str, *operands: LlvmValue) -> LlvmValue:
             return out.binary(name, a, b)
         case "fma":
             return out.binary("add", out.binary("mul", a, operands[1]), b)
+        case "dots_u4":
+            return small_dots(out, *operands)
         case "pack":
             return pack(out, *operands)
         case "lt" | "le" | "eq":

@@ -101,6 +101,11 @@ def operate(name: str, dtype: DType, *operands: Text) -> Text:
     a, b = operands[0], operands[-1]
     if name == "select":
         return choice(*operands)
+    if name == "dots_u4":
+        total = integer(0)
+        for pair in zip(operands[0::2], operands[1::2], strict=True):
+            total = call("dot_u8_i32", *pair, total)
+        return total
     if dtype == BOOL and name in ("and", "or", "not"):
         return prefix("!", a) if name == "not" else infix(a, "&&" if name == "and" else "||", b)
     if dtype.kind != "f" or name in ("min", "max", "larger"):

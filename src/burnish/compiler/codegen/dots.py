@@ -1,5 +1,7 @@
 """Machine code for the dot products of `ir/scalars.py`: one instruction if the target has it, or else plain steps."""
 
+from functools import partial, reduce
+
 from burnish.compiler.codegen.writer import LlvmValue, Writer, literal
 from burnish.compiler.ir.scalars import DOT_ELEMENTS, FLOAT32, INT16, INT32, DType
 
@@ -24,8 +26,7 @@ _PARTS = {"dot_u8": "i8", "dot_i8": "i8", "dot_i16": "i16", "dot_bf16": "bfloat"
 def dot(out: Writer, name: str, a: LlvmValue, b: LlvmValue, total: LlvmValue) -> LlvmValue:
     types = DOT_ELEMENTS[name]
     steps = INT32.itemsize // types[0].itemsize
-    features, intrinsic = _INTRINSICS.get((name, a.lanes), ((), ""))
-    if any(feature in out.features for feature in features):
+    if intrinsic := _instruction(out, name, a.lanes):
         kind = f"<{steps * a.lanes} x {_PARTS[name]}>"
         parts = ", ".join(f"{kind} {out.name(f'bitcast {x} to {kind}')}" for x in (a, b))
         if name == "dot_i16":
@@ -44,6 +45,38 @@ def dot(out: Writer, name: str, a: LlvmValue, b: LlvmValue, total: LlvmValue) ->
         else:
             total = out.binary("add", out.binary("mul", x, y), total)
     return total
+
+
+_PMADDUBSW = {
+    4: ("ssse3", "ssse3.pmadd.ub.sw.128"),
+    8: ("avx2", "avx2.pmadd.ub.sw"),
+    16: ("avx512bw", "avx512.pmaddubs.w.512"),
+}
+
+
+def small_dots(out: Writer, *words: LlvmValue) -> LlvmValue:
+    """The operation `dots_u4`. Its codes are so small that they are signed bytes too, and its sums fit in 16 bits."""
+    pairs, lanes = list(zip(words[0::2], words[1::2], strict=True)), words[0].lanes
+    name = next((name for name in ("dot_u8", "dot_i8") if _instruction(out, name, lanes)), None)
+    feature, intrinsic = _PMADDUBSW.get(lanes, ("", ""))
+    total = literal(0, INT32, lanes)
+    if name or feature not in out.features:
+        for pair in pairs:
+            total = dot(out, name or "dot_u8", *pair, total)
+        return total
+    kind, sums = f"<{4 * lanes} x i8>", []
+    head = out.declare(f"<{2 * lanes} x i16>", f"llvm.x86.{intrinsic}", [kind, kind])
+    for pair in pairs:
+        parts = ", ".join(f"{kind} {out.name(f'bitcast {x} to {kind}')}" for x in pair)
+        sums.append(out.value(f"{head}({parts})", INT16, 2 * lanes))
+    halves = out.value(f"bitcast {reduce(partial(out.binary, 'add'), sums)} to {total.type}", INT32, lanes)
+    return dot(out, "dot_i16", halves, literal(0x00010001, INT32, lanes), total)
+
+
+def _instruction(out: Writer, name: str, lanes: int) -> str:
+    """The intrinsic for an operation, or an empty string if the target lacks it."""
+    features, intrinsic = _INTRINSICS.get((name, lanes), ((), ""))
+    return intrinsic if any(feature in out.features for feature in features) else ""
 
 
 def pack(out: Writer, *elements: LlvmValue) -> LlvmValue:

@@ -5,9 +5,9 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from burnish.compiler.ir.evaluate import run_stages
-from burnish.compiler.ir.expr import Fault, Tensor
+from burnish.compiler.ir.expr import Expr, Fault, Load, Tensor
 from burnish.compiler.ir.graph import Stage
-from burnish.compiler.ir.index import nominal
+from burnish.compiler.ir.index import Shape, nominal
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.scalars import Array
 
@@ -52,6 +52,17 @@ class Constants(Mapping[Tensor, Array]):
                 self._deferred[tensor] = _DeferredFold(stages, chain_length)
                 return
         self.store(tensor, self._evaluate(stages))
+
+    def unfolded(self, tensor: Tensor, index: Shape) -> Expr:
+        """One element in terms of the stored constants, as far as large folds that have no reduction lead back."""
+        stages = self._deferred[tensor].stages if tensor in self._deferred else ()
+        if len(stages) != 1 or not stages[0].fills_output or stages[0].reductions or stages[0].sweep is not None:
+            return tensor[index]
+        # The indices go in last, since they may hold loads of their own.
+        stage = stages[0].rewrite(
+            lambda node: self.unfolded(node.tensor, node.indices) if isinstance(node, Load) else None
+        )
+        return stage.at(index)
 
     def restrict_to(self, needed: Container[Tensor]) -> None:
         """Remove the other tensors from the mapping. Deferred folds can still read them."""

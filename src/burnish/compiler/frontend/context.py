@@ -105,9 +105,26 @@ class Context:
 
         If `combine` names an operation, it is applied to the old element and the update.
         """
-        output = self.new_tensor(data.shape, data.dtype)
-        axes, i = axes_for(data.shape)
-        copy = Stage(output, axes, i, data[i], origins=(self.origin,))
+        return self.updated(data.shape, data.__getitem__, data, shape, place, update, combine)
+
+    def updated(
+        self,
+        whole: Sequence[Index],
+        earlier: Element,
+        data: Tensor | None,
+        shape: Sequence[Index],
+        place: Callable[[Shape], Shape],
+        update: Element,
+        combine: str | None = None,
+    ) -> Tensor:
+        """Like `scatter`, but into a tensor of the shape `whole` that starts with the elements `earlier`.
+
+        Where those matter they must be the elements of `data`, since a caller may have it updated in place instead.
+        """
+        axes, i = axes_for(whole)
+        first = earlier(i)
+        output = self.new_tensor(whole, first.dtype)
+        copy = Stage(output, axes, i, first, origins=(self.origin,), copies=data)
         axes, i = axes_for(shape)
         index, value = tuple(place(i)), update(i)
         body = value if combine is None else expr.op(combine, output[index], value)

@@ -16,6 +16,7 @@ from burnish.compiler.frontend.structure import check_size_and_support, node_nam
 from burnish.compiler.frontend.values import AnyRank, Maybe, Value, content_of
 from burnish.compiler.ir.expr import Tensor
 from burnish.compiler.ir.graph import DimensionCheck, Graph, Operation, Port, Stage, axes_for
+from burnish.compiler.ir.scalars import FOUR_BIT
 from burnish.errors import ModelError
 from burnish.options import Options
 
@@ -83,6 +84,8 @@ def _output_tensor(importer: NodeImporter, scope: Scope, declared: ValueInfoProt
     if not isinstance(value, Tensor) or declared.type.HasField("optional_type"):
         fix = "end the model with ConcatFromSequence, SequenceAt or OptionalGetElement, or return a tuple of tensors"
         raise ModelError(_ONLY_TENSORS, where=f"output {declared.name!r}", fix=fix)
+    if value.dtype in FOUR_BIT:
+        raise ModelError(f"the element type {value.dtype} is not supported", where=f"output {declared.name!r}")
     return value
 
 

@@ -38,7 +38,7 @@ from burnish.compiler.frontend.values import AnyRank, Maybe, Value, ValueContext
 from burnish.compiler.ir.expr import Tensor, cast
 from burnish.compiler.ir.graph import MEMORY_BYTES, Operation, Origin
 from burnish.compiler.ir.index import is_late
-from burnish.compiler.ir.scalars import FLOAT32, HALVES, DType
+from burnish.compiler.ir.scalars import FLOAT32, FOUR_BIT, HALVES, DType
 from burnish.errors import ModelError
 
 # These only rearrange their first input, so they can pass on its unrounded float32 value too.
@@ -46,6 +46,16 @@ _VIEWS = {
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile", "Slice", "Split"),
     *("DepthToSpace", "SpaceToDepth"),
 }
+# No kernel handles 4-bit integers. These operators unpack them, or are folded.
+_TAKE_FOUR_BITS = {
+    "DequantizeLinear",
+    "QuantizeLinear",
+    "com.microsoft.GatherBlockQuantized",
+    "Identity",
+    "Shape",
+    "Size",
+}
+_FOLD_FOUR_BITS = {"Cast", "Reshape", "Transpose"}
 
 
 def standard_opset(imports: Sequence[OperatorSetIdProto], default: int | None = None) -> int:
@@ -152,6 +162,10 @@ class NodeImporter:
                 if isinstance(x, Maybe) and not schema.formal(place).takes("optional"):
                     arguments[place] = content_of(context, x)
             check_inputs(schema, arguments, where)
+        for x in filter(None, _tensors(arguments)):
+            may_fold = kind in _FOLD_FOUR_BITS and x in self.builder.constants
+            if x.dtype in FOUR_BIT and kind not in _TAKE_FOUR_BITS and not may_fold:
+                context.fail(f"it cannot take {x.dtype}", fix="dequantise that first")
         results = self.define(node, schema, context, arguments, scope)
         for result in filter(None, _tensors(results)):
             _require_room(context, result)
@@ -232,7 +246,10 @@ class NodeImporter:
         """
 
         def converted(tensor: Tensor, dtype: DType) -> Tensor:
-            return context.compute(tensor.shape, lambda i: cast(tensor[i], dtype))
+            result = context.compute(tensor.shape, lambda i: cast(tensor[i], dtype))
+            if tensor in self.builder.blocked:
+                self.builder.blocked[result] = self.builder.blocked[tensor]
+            return result
 
         def widened(tensor: Tensor | None) -> Tensor | None:
             if tensor is None or tensor.dtype not in HALVES:

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, numpy_helper
 
+from burnish.compiler.frontend.blocked import unpacked
 from burnish.compiler.frontend.external import read_external
 from burnish.compiler.frontend.wire import LiftedData
-from burnish.compiler.ir.scalars import Array, DType
+from burnish.compiler.ir.scalars import FOUR_BIT, Array, DType
 from burnish.errors import ModelError
 from burnish.runtime.signature import dtype_of_code
 
@@ -24,6 +25,12 @@ def element_type(code: int, where: str) -> DType:
     return dtype
 
 
+def constant_type(code: int, where: str) -> DType:
+    """Within a model the 4-bit integers are allowed too."""
+    four_bit: dict[int, DType] = dict(zip((TensorProto.INT4, TensorProto.UINT4), FOUR_BIT, strict=True))
+    return four_bit[code] if code in four_bit else element_type(code, where)
+
+
 def read_array(tensor: TensorProto, folder: Path | None, lifted: LiftedData | None = None) -> Array:
     """Return the tensor's value, which may be read-only.
 
@@ -31,14 +38,13 @@ def read_array(tensor: TensorProto, folder: Path | None, lifted: LiftedData | No
     other, and packing weights is mostly copying; arithmetic on it is slower, but not by the cost of aligning it.
     """
     where = f"tensor {tensor.name!r}"
-    dtype, shape = element_type(tensor.data_type, where), _shape(tensor, where)
+    dtype, shape = constant_type(tensor.data_type, where), _shape(tensor, where)
     try:
         if tensor.data_location == TensorProto.EXTERNAL:
-            content = read_external(tensor, math.prod(shape) * dtype.itemsize, folder, where)
-            array = np.frombuffer(content, dtype).reshape(shape)
+            array = _from_bytes(read_external(tensor, _byte_count(dtype, shape), folder, where), dtype, shape)
         elif tensor.HasField("raw_data") and not tensor.HasField("segment"):
             raw = tensor.raw_data
-            array = np.frombuffer(lifted.get(raw, raw) if lifted else raw, dtype).reshape(shape)
+            array = _from_bytes(lifted.get(raw, raw) if lifted else raw, dtype, shape)
         else:
             array = numpy_helper.to_array(tensor)
     except ValueError as error:
@@ -47,6 +53,17 @@ def read_array(tensor: TensorProto, folder: Path | None, lifted: LiftedData | No
         ) from error
     # In a file any byte but zero is true, but generated code relies on true being 1.
     return np.asarray(array.view(np.uint8) != 0) if dtype == np.bool_ else array
+
+
+def _byte_count(dtype: DType, shape: list[int]) -> int:
+    return -(-math.prod(shape) // 2) if dtype in FOUR_BIT else math.prod(shape) * dtype.itemsize
+
+
+def _from_bytes(content: bytes | memoryview | Array, dtype: DType, shape: list[int]) -> Array:
+    if dtype not in FOUR_BIT:
+        return np.frombuffer(content, dtype).reshape(shape)
+    packed = np.frombuffer(content, np.uint8).reshape(_byte_count(dtype, shape))
+    return unpacked(packed, 4)[: math.prod(shape)].view(dtype).reshape(shape)
 
 
 def read_sparse_array(tensor: SparseTensorProto, folder: Path | None) -> Array:

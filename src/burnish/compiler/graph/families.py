@@ -3,6 +3,8 @@
 contraction    reduce_add(a[m, k] * b[k, n] for k)    an axis N that only `b` has: MatMul, Conv
 window         reduce_max(x[2*i + k] for k)           an index with both kinds of axis: pooling, depthwise Conv
 row            reduce_add(x[i, k] for k)              any other reduction
+
+The front end marks the family "strips" itself: a product that decodes its weights as it goes.
 """
 
 from dataclasses import replace
@@ -20,7 +22,7 @@ def classify(graph: Graph) -> Graph:
 
 def _classify(stage: Stage) -> Stage:
     reduction = stage.body
-    if not isinstance(reduction, Reduce):
+    if not isinstance(reduction, Reduce) or stage.family == "strips":
         return stage
     sliding = _sliding_axes(stage)
     match reduction:
@@ -63,6 +65,12 @@ def column_axes(stage: Stage) -> list[Var]:
     """The N axes of a contraction: those on which only its second operand depends."""
     rows, columns = contraction_operands(stage)
     return _own_axes(stage, columns, rows)
+
+
+def weight_axes(stage: Stage) -> list[Var]:
+    """The output axes on which the constants in a stage's reduction depend."""
+    weights = [load for load in find(Load, *stage.reductions) if load.tensor.role == "constant"]
+    return [axis for axis in stage.axes if any(axis in load.free for load in weights)]
 
 
 def contraction_operands(stage: Stage) -> tuple[Expr, Expr]:

@@ -14,10 +14,10 @@ from burnish.compiler.graph.fusion import is_padding
 from burnish.compiler.graph.patterns import find_convolution, suits_pairing, suits_strassen
 from burnish.compiler.graph.rounding import rounding_sensitive
 from burnish.compiler.graph.subnormals import may_flush
-from burnish.compiler.ir.expr import Fault, Load, Op, Tensor
+from burnish.compiler.ir.expr import Fault, Load, Lookup, Op, Tensor
 from burnish.compiler.ir.graph import ORDERED_FAMILIES, ControlRegion, External, Graph, Stage, enclosing
 from burnish.compiler.ir.index import MAX_EXTENT, Index, Symbol, nominal, product, terms
-from burnish.compiler.ir.node import Node, find, substitute
+from burnish.compiler.ir.node import Node, contains, find, substitute
 from burnish.compiler.ir.program import Call, Kernel, Program
 from burnish.compiler.ir.stretching import equal_symbols
 
@@ -26,6 +26,7 @@ LONGEST_CHAIN = 4
 SMALLEST_LINK_BYTES = 64 * 1024  # a smaller tensor between two stages stays in the cache without tiling
 MOST_CHAIN_WEIGHT_BYTES = 512 * 1024  # every tile reads all of a chain's weights
 LARGE_EXTENT = 1024  # at which to compare free sizes, since every level of an image pyramid then divides evenly
+SMALLEST_SHARED_TABLE_BYTES = 1 << 20  # from here on, a product reads a tied embedding as the Gather does
 MOST_OPERATIONS_IN_PADDING = 6  # as in a LeakyRelu of a sum
 MAX_OFFSET = MAX_EXTENT + 2  # no dimension or loop counter has this bound, so none is mistaken for an offset
 
@@ -50,18 +51,26 @@ def extract_kernels(graph: Graph, exact: bool) -> Program:
     candidates = {chain[-1] for chain in chains.values() if not exact and _has_faster_algorithm(chain)}
     pairable = {stage for stage in graph.stages if not exact and stage.backend == "native" and suits_pairing(stage)}
     sensitive = rounding_sensitive(graph, candidates | pairable)
+    tables = {load.tensor for stage in graph.stages for load in stage.loads if _is_large_table(load)}
     calls = []
     for chain in chains.values():
         granted = [
             replace(
                 stage,
                 may_pair=stage in pairable and stage not in sensitive,
+                may_pack=stage.family != "contraction" or tables.isdisjoint(find(Tensor, *stage.reductions)),
                 may_flush="nothing" if exact else may_flush(stage),
             )
             for stage in chain
         ]
         calls += _calls(granted, chain[-1] not in candidates or chain[-1] in sensitive, ranks)
     return Program(graph, tuple(_interleaved(calls, graph.externals)))
+
+
+def _is_large_table(load: Load) -> bool:
+    return (
+        load.tensor.role == "constant" and _bytes(load.tensor) >= SMALLEST_SHARED_TABLE_BYTES and contains(Lookup, load)
+    )
 
 
 def _inputs(stages: Sequence[Stage]) -> set[Tensor]:
@@ -177,12 +186,14 @@ def _call(chain: Sequence[Stage], exact: bool, ranks: Mapping[Symbol, int]) -> C
     names: dict[Node, Node] = dict([*tensors.items(), *dimensions.items()])
     names.update((fault, Fault(str(number))) for number, fault in enumerate(faults))
     stages = tuple(
-        replace(rename_axes(stage, names), origins=(), region=None, assumed=(), otherwise=()) for stage in chain
+        replace(rename_axes(stage, names), origins=(), region=None, copies=None, assumed=(), otherwise=())
+        for stage in chain
     )
     kernel = Kernel(stages, tuple(tensors[tensor] for tensor in arguments), own, exact)
     values = tuple(offsets.get(symbol, symbol) for symbol in given)
     origins = tuple(dict.fromkeys(origin for stage in chain for origin in stage.origins))
-    return Call(kernel, arguments, values, tuple(fault.message for fault in faults), origins, chain[-1].region)
+    copies = chain[0].copies.flat if len(chain) == 1 and chain[0].copies else None
+    return Call(kernel, arguments, values, tuple(fault.message for fault in faults), origins, chain[-1].region, copies)
 
 
 def _without_offsets(stage: Stage, offsets: dict[Symbol, Index]) -> Stage:

@@ -13,7 +13,7 @@ from itertools import count
 import numpy as np
 
 from burnish.compiler.graph.axes import merge_axes, reindex, split_axes
-from burnish.compiler.graph.families import column_axes, contraction_operands, unconverted
+from burnish.compiler.graph.families import column_axes, contraction_operands, unconverted, weight_axes
 from burnish.compiler.graph.patterns import find_convolution
 from burnish.compiler.ir.expr import TRUE, Expr, Load, Lookup, Op, Reduce, Tensor
 from burnish.compiler.ir.graph import ORDERED_FAMILIES, Family, Graph, LazyConstants, Stage
@@ -78,6 +78,8 @@ class _Layouts:
         if is_contraction:
             stage = self.order_contraction(self.copy_non_affine_rows(stage))
             innermost: Sequence[Var] = ()  # the schedule packs the columns' operand
+        elif stage.family == "strips":
+            stage, innermost = _order_strips(stage), ()
         elif stage.family in ORDERED_FAMILIES or stage.unrolled_axes:
             innermost = stage.axes[-1:]
         else:
@@ -176,6 +178,14 @@ class _Layouts:
         else:
             family = "window"
         return replace(reindex(stage, {}, axes, inner), family=family)
+
+
+def _order_strips(stage: Stage) -> Stage:
+    """Order the loops as strips, rows, and the columns of a strip. So all rows use a strip while it is cached."""
+    weights = next(load for load in find(Load, *stage.reductions) if load.tensor.role == "constant")
+    columns = _by_step(weight_axes(stage), _offset(weights))
+    rows = [axis for axis in stage.axes if axis not in columns]
+    return reindex(stage, {}, [*columns[:-1], *rows, *columns[-1:]], stage.inner_axes)
 
 
 def _stored_axes(stage: Stage) -> list[Var]:

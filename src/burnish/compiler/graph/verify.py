@@ -43,7 +43,7 @@ def _suits_family(stage: Stage) -> bool:
     match stage.family, stage.reductions:
         case "contraction", [Reduce("add", _, Op("mul"))]:
             return True
-        case "row" | "window", [_, *_]:
+        case "row" | "window" | "strips", [_, *_]:
             return True
         case "map" | "scatter", []:
             return True

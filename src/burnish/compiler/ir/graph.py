@@ -13,7 +13,7 @@ from burnish.compiler.ir.stretching import Stride
 from burnish.compiler.ir.sweeps import Sweep
 from burnish.runtime.manifest import NodeInfo
 
-Family: TypeAlias = Literal["map", "row", "window", "contraction", "scatter", "scan", "sort"]
+Family: TypeAlias = Literal["map", "row", "window", "contraction", "strips", "scatter", "scan", "sort"]
 Flushing: TypeAlias = Literal["nothing", "weights", "all"]
 ORDERED_FAMILIES = ("scatter", "scan", "sort")  # their iterations depend on each other, so they cannot be tiled
 
@@ -101,8 +101,11 @@ class Stage:
     region: ControlRegion | None = None
     where: Expr = TRUE
     backend: str = "native"  # the back end that generates its code
+    # The stage copies this tensor, to be updated. It can be left out if its output is that tensor's own memory.
+    copies: Tensor | None = None
     # The kernels pass grants these liberties, unless the user wants exact sums.
     may_pair: bool = False  # whether a contraction may use Winograd's inner product
+    may_pack: bool = True  # whether a contraction's weights may be stored in panels; not if a Gather reads them too
     may_flush: Flushing = "nothing"  # which subnormal numbers may be taken as zero
     # The layout pass sets these strides to 1. Unless they all are at run time, `otherwise` runs in the stage's place.
     assumed: tuple[Stride, ...] = ()

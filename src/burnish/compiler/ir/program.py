@@ -1,12 +1,13 @@
 """A model as a list of calls to kernels."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
 from burnish.compiler.ir.expr import Tensor
 from burnish.compiler.ir.graph import ControlRegion, External, Graph, Origin, Stage
-from burnish.compiler.ir.index import Index, Symbol
+from burnish.compiler.ir.index import Index, Symbol, is_late
 from burnish.compiler.ir.node import cached_property, substitute
 from burnish.compiler.ir.scalars import Array
 
@@ -74,6 +75,7 @@ class Call:
     faults: tuple[str, ...]  # the messages for the kernel's numbered faults
     origins: tuple[Origin, ...]
     region: ControlRegion | None
+    copies: Tensor | None = None  # as in `Stage`
 
     def bind(self, index: Index) -> Index:
         """Translate an index over the kernel's dimensions into one over the model's."""
@@ -97,6 +99,22 @@ class Program:
     @cached_property
     def kernels(self) -> list[Kernel]:
         return list(dict.fromkeys(call.kernel for call in self.calls))
+
+    @cached_property
+    def in_place(self) -> dict[Tensor, Tensor]:
+        """The outputs that may have the same memory as an input, each with that input.
+
+        Such an output starts as a copy of the input, which nothing else reads. Fusion moves reads, so that is checked
+        only here.
+        """
+        graph, uses = self.graph, Counter(tensor for step in self.steps for tensor in step.arguments)
+        uses.update(tensor.flat for tensor in graph.kept)
+        inputs = {port.tensor.flat for port in graph.inputs if uses[port.tensor.flat] == 1}
+        outputs = {port.tensor.flat for port in graph.outputs if not is_late(*port.tensor.shape)}
+        copies = (call for call in self.calls if call.region is None and call.copies in call.arguments)
+        return {
+            call.arguments[0]: call.copies for call in copies if call.copies in inputs and call.arguments[0] in outputs
+        }
 
 
 def results(step: Call | External) -> tuple[Tensor, ...]:

@@ -22,6 +22,7 @@ FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+FOUR_BIT = (np.dtype(ml_dtypes.int4), np.dtype(ml_dtypes.uint4))  # only the front end sees these
 HALVES = (FLOAT16, BFLOAT16)  # stored, selected and converted, but never computed with
 
 
@@ -44,6 +45,12 @@ def _dot(types: tuple[DType, DType], a: Array, b: Array, total: Array) -> Any:
     return total + (x * y).sum(-1, dtype=total.dtype)
 
 
+def _dots_u4(*words: Array) -> Any:
+    """The sum of `dot_u8` over up to eight pairs of words. Each first has bytes below 16, and no second has -128."""
+    pairs = (np.broadcast_arrays(*pair) for pair in zip(words[0::2], words[1::2], strict=True))
+    return sum(_dot((UINT8, INT8), a, b, np.zeros((), INT32)) for a, b in pairs)
+
+
 # The dot products, with the types of the elements that their first two operands hold.
 DOT_ELEMENTS = {
     "dot_u8": (UINT8, INT8),
@@ -64,6 +71,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "fma": lambda a, b, c: a * b + c,  # rounded once or twice, as the target prefers
     "fma_in_place": lambda a, b, c: a * b + c,  # the result should take the register of `c`
     "pack": _pack,
+    "dots_u4": _dots_u4,
     **{name: partial(_dot, types) for name, types in DOT_ELEMENTS.items()},
     "max": np.maximum,
     "min": np.minimum,
@@ -109,16 +117,22 @@ TRANSCENDENTALS = frozenset(
 COMPARISONS = frozenset({"lt", "le", "eq"})
 
 
+def _limits(dtype: DType) -> tuple[int, int]:
+    if dtype in FOUR_BIT:
+        return (-8, 7) if dtype == FOUR_BIT[0] else (0, 15)
+    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+
+
 def lowest(dtype: DType) -> float:
     if dtype.kind == "f":
         return -math.inf
-    return 0 if dtype == BOOL else int(np.iinfo(dtype).min)
+    return 0 if dtype == BOOL else _limits(dtype)[0]
 
 
 def highest(dtype: DType) -> float:
     if dtype.kind == "f":
         return math.inf
-    return 1 if dtype == BOOL else int(np.iinfo(dtype).max)
+    return 1 if dtype == BOOL else _limits(dtype)[1]
 
 
 def identity(operation: str, dtype: DType) -> float:

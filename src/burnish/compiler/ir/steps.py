@@ -34,3 +34,4 @@ class Step:
     scratch_bytes: Index = 0  # for each thread
     dimensions: tuple[Index, ...] = ()  # the value of each of the kernel's dimensions
     faults: tuple[str, ...] = ()  # the messages for its numbered faults
+    in_place: Tensor | None = None  # an input of the model; the step is left out if its result has that one's memory

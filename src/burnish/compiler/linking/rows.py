@@ -65,6 +65,18 @@ def nest_steps(graph: Graph, steps: Iterable[Step]) -> list[StepRow]:
     return nest(None, steps)
 
 
+def sole_outputs(graph: Graph, rows: Sequence[StepRow]) -> list[int]:
+    """For each row, the number of the output that alone needs it, or else -1. A run can do without that output."""
+    needed_by = {port.tensor.flat: number for number, port in enumerate(graph.outputs)}
+    numbers = []
+    for row in reversed(rows):
+        is_plain_call = row.kind == "CALL" and row.step.region is None
+        numbers.append(needed_by.get(row.step.arguments[0], -1) if is_plain_call else -1)
+        for tensor in row.step.arguments:
+            needed_by[tensor] = numbers[-1] if needed_by.get(tensor, numbers[-1]) == numbers[-1] else -1
+    return numbers[::-1]
+
+
 def _with_checks(parts: Sequence[list[StepRow]], checks: Iterable[DimensionCheck]) -> Iterator[StepRow]:
     """Join a region's parts. A check follows the last part that binds one of its symbols, or else comes first."""
     bound_in = {row.symbol: number for number, part in enumerate(parts, 1) for row in part if row.kind == "BIND"}

@@ -25,7 +25,7 @@ from burnish.compiler.ir.index import (
 )
 from burnish.compiler.ir.steps import Place
 from burnish.compiler.linking.modules import Module, ModuleTree
-from burnish.compiler.linking.rows import StepRow, is_early
+from burnish.compiler.linking.rows import StepRow, is_early, sole_outputs
 from burnish.runtime.header import c_string
 from burnish.runtime.manifest import Manifest
 from burnish.runtime.signature import DTYPE_CODES, TensorInfo
@@ -115,12 +115,15 @@ def program_tables(
 ) -> ProgramTables:
     values, steps = _DerivedValues(graph.all_symbols), [row.step for row in rows]
 
+    shared_inputs = {step.arguments[0]: places_of[step.in_place].at for step in steps if step.in_place}
+
     def port_row(port: Port, info: TensorInfo) -> str:
         tensor = port.tensor
         shape = _literal("const int64_t", (extent if isinstance(extent, int) else -1 for extent in tensor.shape))
         head = _braces(c_string(port.name), DTYPE_CODES[tensor.dtype.name], tensor.rank, shape)
         extents = _literal("const brt_value", map(values.number, tensor.shape))
-        return _braces(head, extents, bytes_of(tensor), c_string(info.describe()), late_axes(tensor))
+        shared = shared_inputs.get(tensor.flat, -1)
+        return _braces(head, extents, bytes_of(tensor), c_string(info.describe()), late_axes(tensor), shared)
 
     def bytes_of(tensor: Tensor) -> int:
         return values.number(tensor.size * tensor.dtype.itemsize)
@@ -136,13 +139,14 @@ def program_tables(
     regions = [(module, external) for external, module in region_modules.items()]
     region_numbers = {external: number for number, external in enumerate(region_modules)}
 
-    def step_row(row: StepRow, first_place: int, first_fault: int, first_dimension: int) -> str:
+    def step_row(row: StepRow, first_place: int, first_fault: int, first_dimension: int, sole_output: int) -> str:
         step = row.step
         region = f"brt_regions + {region_numbers[step.external]}" if step.external else "NULL"
         late_scratch = values.number(step.scratch_bytes) if is_late(step.scratch_bytes) else -1
         numbers = values.number(row.value), values.number(row.symbol), late_scratch, row.length, first_fault
         spans = first_place, len(step.arguments), first_dimension, len(step.dimensions)
-        return _braces(f"BRT_{row.kind}", *numbers, *spans, step.symbol or "NULL", region)
+        spared = sole_output, places_of[step.in_place].at if step.in_place else -1
+        return _braces(f"BRT_{row.kind}", *numbers, *spans, *spared, step.symbol or "NULL", region)
 
     # All the steps' places are in one array, and each step has the index of its first. Likewise faults and dimensions.
     first_places = accumulate((len(step.arguments) for step in steps), initial=0)
@@ -161,7 +165,9 @@ def program_tables(
         ("const brt_place", "places"): map(place_row, arguments),
         ("brt_module", "modules"): modules,
         ("const brt_region", "regions"): (_region_row(*pair, tree, values) for pair in regions),
-        ("const brt_step", "steps"): map(step_row, rows, first_places, first_faults, first_dimensions),
+        ("const brt_step", "steps"): map(
+            step_row, rows, first_places, first_faults, first_dimensions, sole_outputs(graph, rows)
+        ),
         ("const brt_value", "step_dimensions"): (values.number(each) for step in steps for each in step.dimensions),
         ("const char *", "faults"): (c_string(fault) for step in steps for fault in step.faults),
     }

@@ -9,7 +9,7 @@ from burnish.compiler.ir.graph import Stage
 from burnish.compiler.ir.loops import Function
 from burnish.compiler.ir.program import Recipe
 from burnish.compiler.ir.sweeps import Argsort, PrefixScan
-from burnish.compiler.schedule import argsort, contraction, nest, row, scan
+from burnish.compiler.schedule import argsort, contraction, nest, row, scan, strips
 from burnish.compiler.schedule.decisions import Decider
 from burnish.compiler.schedule.functions import expand_functions
 from burnish.target import Target
@@ -27,6 +27,8 @@ def decide(stage: Stage, target: Target, decider: Decider) -> Schedule:
     match stage.family, stage.body:
         case "contraction", _:
             return contraction.decide(stage, target, decider)
+        case "strips", _:
+            return strips.decide(stage, target, decider)
         case "row", _:
             return row.decide(stage, target, decider)
         case _, PrefixScan() as body:

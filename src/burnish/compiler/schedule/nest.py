@@ -17,6 +17,7 @@ from burnish.compiler.ir.expr import (
     Expr,
     FastSum,
     Inside,
+    Load,
     Lookup,
     cast,
     choose,
@@ -27,7 +28,7 @@ from burnish.compiler.ir.expr import (
 )
 from burnish.compiler.ir.graph import Stage
 from burnish.compiler.ir.index import Index, Shape, Var, ceil_div, extents, minimum, nominal, product, stride
-from burnish.compiler.ir.loops import Function
+from burnish.compiler.ir.loops import Function, Prefetch
 from burnish.compiler.ir.node import Node, find, substitute
 from burnish.compiler.schedule.builder import NO_AXIS, LoopBuilder, accumulate, accumulator, lane_of
 from burnish.compiler.schedule.decisions import Decider
@@ -46,6 +47,7 @@ class NestSchedule:
     column_tiles: int = 1024  # the width of one task's block, in tiles
     row_tiles: int = 1  # its height
     unroll: int = 1  # the most steps of a reduction that are fully unrolled
+    prefetch: int = 0  # if not 0, a reduction prefetches its constants so many elements ahead
 
 
 def _looped_axes(stage: Stage) -> list[Var]:
@@ -131,6 +133,8 @@ def _block(code: LoopBuilder, stage: Stage, schedule: NestSchedule, indices: Sha
                     column.extent, schedule.lanes, schedule.vectors, column_block, schedule.column_tiles
                 ):
                     points = [{**fixed, row: r, column: c} for r in rows for c in columns]
+                    if stage.family == "strips":  # a column's decoded weights are dropped before the next one's turn
+                        points = [{**fixed, row: r, column: c} for c in columns for r in rows]
                     _tile(code, variant, points, schedule)
 
 
@@ -184,6 +188,12 @@ def _tile(code: LoopBuilder, stage: Stage, points: list[dict[Var, Index]], sched
     for reduction in stage.reductions:
         totals = [accumulator(code, reduction, schedule.lanes) for _ in points]
         for tap in code.nest(reduction.axes, schedule.unroll):
+            for load in find(Load, reduction) if schedule.prefetch else ():
+                if load.tensor.role == "constant":
+                    offset = substitute(load.indices[0], {**points[0], **tap})
+                    code.add(
+                        Prefetch(load.tensor, substitute(offset, {lane_of(schedule.lanes): 0}) + schedule.prefetch)
+                    )
             for values, total in zip(known, totals, strict=True):
                 accumulate(code, total, reduction.operation, substitute(reduction.body, {**values, **tap}))
         for values, total in zip(known, totals, strict=True):

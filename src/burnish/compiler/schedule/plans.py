@@ -154,9 +154,10 @@ def _best_rows(alignment: Alignment, target: Target, is_finest: bool) -> int:
     weights = {tensor for stage in alignment.stages for tensor in stage.inputs if tensor.role == "constant"}
     room_bytes = target.l2_bytes * 3 // 4 - sum(nominal(tensor.size) * tensor.dtype.itemsize for tensor in weights)
     enough_tiles = TILES_PER_THREAD * target.threads
-    # A free number of rows may be a batch of one, unless it is computed or nothing else can be shared out.
+    # A free number of rows may be a batch of one, if that is a plain outermost axis and others can be shared out.
     rows_to_share = nominal(last_rows, unknown=1)
-    is_sized_by_run = not isinstance(last_rows, int) and (is_finest or contains(Quotient, last_rows))
+    may_be_batch = not (alignment.outer or is_finest or contains(Quotient, last_rows))
+    is_sized_by_run = not isinstance(last_rows, int) and not may_be_batch
 
     def suits(rows: int) -> bool:
         counts = alignment.row_counts(rows)

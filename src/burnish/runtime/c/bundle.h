@@ -72,8 +72,9 @@ static int32_t brt_run_in(const brt_program *program, const void *weights, void 
     int64_t *slot_offsets = (void *)start;
     void **pointers = (void *)(slot_offsets + program->slot_count);
     run_state run = {program, values, slot_offsets, pointers + output_count, pointers, start + table_bytes(program),
-                     inputs, (const char *)weights, {call_here, NULL, NULL, NULL}};
+                     inputs, (const char *)weights, {call_here, NULL, NULL, NULL}, NULL};
     for (int32_t i = 0; i < output_count; i++) run.outputs[i] = outputs[i].data;
+    if ((status = check_sharing(program, values, inputs, run.outputs, error))) return status;
     plan_arena(program, values, 1, slot_offsets);
     return run_steps(&run, program->steps, program->step_count, error);
 }

@@ -59,3 +59,9 @@ typedef struct burnish_error {
 typedef struct burnish_session burnish_session;
 
 #endif
+
+/* As an output's `data`, it tells a session's run to leave out the work that only this output needs. It stands outside
+ * the guard, which the header of an older library may have defined. */
+#ifndef BURNISH_UNWANTED
+#define BURNISH_UNWANTED ((void *)(intptr_t)-1)
+#endif

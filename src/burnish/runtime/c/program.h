@@ -33,6 +33,7 @@ typedef struct {
     brt_value bytes;
     const char *description;
     uint32_t late_axes; /* one bit for each axis whose extent is late */
+    int32_t shared_input; /* for an output, the input whose memory it may have; else -1 */
 } brt_port;
 
 typedef struct {
@@ -87,6 +88,8 @@ typedef struct {
     int32_t length, first_fault;
     int32_t first_place, place_count;
     int32_t first_dimension, dimension_count; /* in `step_dimensions`: the values that the kernel gets as `dims` */
+    int32_t sole_output; /* a call is left out if the run does not want this output; or -1 */
+    int32_t in_place;    /* a call is left out if its result has the memory of this input; or -1 */
     burnish_kernel *kernel;
     const brt_region *region;
 } brt_step;

@@ -59,6 +59,16 @@ BRT_UNSIGNED(u16, uint16_t, uint32_t)
 BRT_UNSIGNED(u32, uint32_t, uint32_t)
 BRT_UNSIGNED(u64, uint64_t, uint64_t)
 
+/* Four bytes in an int32; and a total plus the dot product of four unsigned bytes with four signed ones. */
+static inline int32_t pack_i32(int32_t a, int32_t b, int32_t c, int32_t d) {
+    return (int32_t)((a & 255u) | (b & 255u) << 8 | (c & 255u) << 16 | (d & 255u) << 24);
+}
+
+static inline int32_t dot_u8_i32(int32_t a, int32_t b, int32_t total) {
+    for (int shift = 0; shift < 32; shift += 8) total += (uint8_t)((uint32_t)a >> shift) * (int8_t)((uint32_t)b >> shift);
+    return total;
+}
+
 /* `min` and `max` keep a NaN from either side; `larger` is cheaper, and may lose one. */
 #define BRT_REAL(N, T, U)                                                                                              \
     static inline T min_##N(T a, T b) { return a < b || a != a ? a : b; }                                              \

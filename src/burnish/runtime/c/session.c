@@ -63,9 +63,9 @@ static bool holds_input(const pages *pages, const burnish_tensor *inputs, int32_
     return false;
 }
 
-/* Whether the session must supply an output's memory: the caller gave none, or passed back what the last run gave. */
+/* Whether the session must supply an output's memory: the caller gave none, does not want it, or passed back what the last run gave. */
 static bool is_owned(const output_state *state, const burnish_tensor *output) {
-    return !output->data || (output->shape == state->shape && output->data == state->given);
+    return !output->data || output->data == BURNISH_UNWANTED || (output->shape == state->shape && output->data == state->given);
 }
 
 static int32_t place_outputs(burnish_session *session, const burnish_tensor *inputs, const burnish_tensor *outputs,
@@ -94,6 +94,7 @@ static int32_t hand_over_outputs(burnish_session *session, burnish_tensor *outpu
     for (int i = 0; i < program->output_count; i++) {
         const brt_port *port = &program->outputs[i];
         output_state *state = &session->outputs[i];
+        if (outputs[i].data == BURNISH_UNWANTED) continue;
         if (is_owned(state, &outputs[i])) {
             state->given = state->owned.data;
             for (int axis = 0; axis < port->info.rank; axis++) state->shape[axis] = values[port->extents[axis]];
@@ -194,10 +195,12 @@ static int32_t run_locked(burnish_session *session, const burnish_tensor *inputs
     given[BRT_MEMORY_BYTES] = session->memory_bytes;
     if (!status) status = start_threads(session, error);
     if (!status) status = place_outputs(session, inputs, outputs, error);
+    if (!status) status = check_sharing(program, run->values, inputs, run->outputs, error);
     if (!status) status = reserve(&session->arena, plan_arena(program, run->values, session->threads, run->slot_offsets), error);
     if (status) return status;
     run->arena = session->arena.data;
     run->inputs = inputs;
+    run->wanted = outputs;
     run->hooks.poll = session->watch.should_stop ? poll_caller : NULL;
 
     uint64_t callers_mode = swap_float_mode(DEFAULT_FLOAT_MODE);

@@ -141,6 +141,28 @@ static int32_t check_output(const brt_port *port, const burnish_tensor *got, con
     return check_data("output", port, got->data, values, error);
 }
 
+/* Whether `data` is the memory of an input. An empty input has none, wherever it points. */
+static bool is_shared(const brt_program *program, const int64_t *values, const burnish_tensor *inputs, int32_t input,
+                      const void *data) {
+    return input >= 0 && inputs[input].data == data && values[program->inputs[input].bytes];
+}
+
+/* An output that is updated in place must have its input's shape. */
+static int32_t check_sharing(const brt_program *program, const int64_t *values, const burnish_tensor *inputs,
+                             void *const *outputs, burnish_error *error) {
+    for (int32_t i = 0; i < program->output_count; i++) {
+        const brt_port *port = &program->outputs[i];
+        if (!is_shared(program, values, inputs, port->shared_input, outputs[i])) continue;
+        for (int axis = 0; axis < port->info.rank; axis++)
+            if (inputs[port->shared_input].shape[axis] != values[port->extents[axis]])
+                return fail(error, BURNISH_BAD_ARGUMENT,
+                            "output '%s' has the memory of input '%s', but its dimension %d is %" PRId64 ", not %" PRId64,
+                            port->info.name, program->inputs[port->shared_input].info.name, axis,
+                            values[port->extents[axis]], inputs[port->shared_input].shape[axis]);
+    }
+    return BURNISH_OK;
+}
+
 static int32_t infer_shapes(const brt_program *program, const burnish_tensor *inputs, int32_t input_count,
                             int64_t *values, int64_t *dimensions, burnish_error *error) {
     if (!dimensions) return fail(error, BURNISH_BAD_ARGUMENT, "`dimensions` is NULL");

@@ -21,6 +21,7 @@ struct run_state {
     const burnish_tensor *inputs;
     const char *constants;
     run_hooks hooks;
+    const burnish_tensor *wanted; /* the caller's outputs, if some may be BURNISH_UNWANTED; else NULL */
 };
 
 static int64_t whole_lines(int64_t bytes) { return (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE; }
@@ -110,6 +111,12 @@ static bool goes_on(const run_state *run, const brt_step *step, int64_t times) {
     return times < run->values[step->value] && (!step->place_count || *(const char *)run->arguments[step->first_place]);
 }
 
+static bool is_spared(const run_state *run, const brt_step *step) {
+    if (step->sole_output >= 0 && run->wanted && run->wanted[step->sole_output].data == BURNISH_UNWANTED) return true;
+    if (step->in_place < 0) return false;
+    return is_shared(run->program, run->values, run->inputs, step->in_place, run->outputs[run->program->places[step->first_place].at]);
+}
+
 static int32_t run_steps(run_state *run, const brt_step *steps, int32_t count, burnish_error *error);
 
 static int32_t repeat(run_state *run, const brt_step *step, burnish_error *error) {
@@ -125,6 +132,7 @@ static int32_t repeat(run_state *run, const brt_step *step, burnish_error *error
 static int32_t run_steps(run_state *run, const brt_step *steps, int32_t count, burnish_error *error) {
     int32_t status = BURNISH_OK;
     for (const brt_step *step = steps; !status && step < steps + count; step += 1 + step->length) {
+        if (is_spared(run, step)) continue;
         if (run->hooks.poll && (status = run->hooks.poll(run, error))) break;
         if (step->kind != BRT_SWAP && (status = place_arguments(run, step, error))) break;
         switch (step->kind) {

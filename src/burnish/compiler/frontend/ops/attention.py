@@ -78,14 +78,21 @@ def _masked(node: Context, scores: Tensor, mask: Tensor | None, past: Index, len
     return node.compute(scores.shape, element)
 
 
-def _attention_weights(node: Context, scores: Tensor) -> Tensor:
-    """Take the softmax over the keys. A row in which every key is masked gives zeros, not NaN."""
+def attention_weights(node: Context, scores: Tensor, sinks: Tensor | None = None) -> Tensor:
+    """Take the softmax over the keys, which are the last axis. A row in which all are masked gives zeros, not NaN.
+
+    A row's sink is one more score, which counts in the sum and has no value.
+    """
     if node.attribute("softmax_precision") == _DOUBLE:
         scores = converted(node, scores, FLOAT64)
     floor = float(np.finfo(scores.dtype).min)
-    top = pointwise(node, lambda top: op("larger", top, floor), reduced(node, "larger", scores, [3]))
+    keys = [scores.rank - 1]
+    top = pointwise(node, lambda top: op("larger", top, floor), reduced(node, "larger", scores, keys))
     powers = pointwise(node, lambda score, top: op("exp", score - top), scores, top)
-    inverse = pointwise(node, lambda total: select(op("eq", total, 0), 0, 1 / total), reduced(node, "add", powers, [3]))
+    total = reduced(node, "add", powers, keys)
+    if sinks is not None:
+        total = pointwise(node, lambda total, sink, top: total + op("exp", sink - top), total, sinks, top)
+    inverse = pointwise(node, lambda total: select(op("eq", total, 0), 0, 1 / total), total)
     return pointwise(node, lambda power, inverse: power * inverse, powers, inverse)
 
 
@@ -122,7 +129,7 @@ def attention(
     if cap > 0:
         capped = pointwise(node, lambda score: op("tanh", score / cap) * cap, scores)
     masked = _masked(node, capped, mask, past, lengths)
-    weights = _attention_weights(node, masked)
+    weights = attention_weights(node, masked)
 
     result = converted(node, _grouped_product(node, converted(node, weights, value.dtype), value), query.dtype)
     qk_output = (scores, capped, masked, weights)[choice(node, "qk_matmul_output_mode", range(4))]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.ops.arguments import choice, fixed, require_rank, require_shape
+from burnish.compiler.frontend.ops.narrow import table_of
 from burnish.compiler.frontend.ops.table import operator
 from burnish.compiler.frontend.ops.views import replaced
 from burnish.compiler.ir.expr import Expr, Tensor, select, value_of
@@ -13,10 +14,10 @@ from burnish.compiler.ir.index import Shape
 @operator("Gather", keeps_halves=True)
 def gather(node: Context, x: Tensor, indices: Tensor) -> Tensor:
     axis = node.axis(node.attribute("axis"), x.rank)
-    end = axis + indices.rank
+    end, element = axis + indices.rank, table_of(node, x, axis)
     return node.compute(
         replaced(x.shape, axis, *indices.shape),
-        lambda i: x[(*i[:axis], node.lookup(indices[i[axis:end]], x.shape[axis]), *i[end:])],
+        lambda i: element((*i[:axis], node.lookup(indices[i[axis:end]], x.shape[axis]), *i[end:])),
     )
 
 

@@ -13,7 +13,7 @@ from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.ops.broadcast import pointwise, require_broadcast
 from burnish.compiler.frontend.ops.reductions import reduced
 from burnish.compiler.ir.expr import Expr, Tensor, cast, const, op
-from burnish.compiler.ir.scalars import INT8, INT16, INT32, UINT8, DType
+from burnish.compiler.ir.scalars import FOUR_BIT, INT8, INT16, INT32, UINT8, DType
 
 SIGN_BIT = 128
 
@@ -21,6 +21,15 @@ SIGN_BIT = 128
 def with_sign_flipped(value: Expr) -> Expr:
     """Turn a uint8 into the int8 that is 128 less, or back."""
     return cast(op("xor", cast(value, UINT8), SIGN_BIT), INT8 if value.dtype == UINT8 else UINT8)
+
+
+def in_bytes(node: Context, x: Tensor) -> Tensor:
+    """Return a 4-bit tensor as int8 or uint8, and any other as it is."""
+    if x.dtype not in FOUR_BIT:
+        return x
+    if x not in node.builder.bytes:
+        node.builder.bytes[x] = node.compute(x.shape, lambda i: cast(x[i], INT8 if x.dtype == FOUR_BIT[0] else UINT8))
+    return node.builder.bytes[x]
 
 
 def stored_as(node: Context, x: Tensor, zero: Tensor | None, dtype: DType) -> tuple[Tensor, Tensor]:

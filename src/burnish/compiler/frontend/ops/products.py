@@ -3,7 +3,9 @@
 from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.ops.broadcast import broadcast_shape, pointwise, require_broadcast, stretched
 from burnish.compiler.frontend.ops.integers import centred, less_product, stored_as, summed
+from burnish.compiler.frontend.ops.narrow import operand_of
 from burnish.compiler.frontend.ops.scales import integer_operands, rescaled
+from burnish.compiler.frontend.ops.strips import float_product, strips_of
 from burnish.compiler.frontend.ops.table import operator
 from burnish.compiler.frontend.ops.views import transposed
 from burnish.compiler.ir.expr import Expr, Tensor, cast
@@ -37,13 +39,19 @@ def matmul(node: Context, a: Tensor, b: Tensor) -> Tensor:
     rows = a.shape[-2:-1]  # (M,), or empty if `a` is a vector
     columns = b.shape[-1:] if b.rank > 1 else ()  # (N,), likewise
     depth = node.require_equal(a.shape[-1], b.shape[-1 - len(columns)], cause)
+    if b.dtype == FLOAT32 and (strips := strips_of(node, b, 0)):
+        return float_product(node, a, strips)
     batch = broadcast_shape(node, a.shape[:-2], b.shape[:-2])
     if columns not in ((), (1,)):  # one column is no matrix product, and would gain nothing
         a, b = rounded_operands(node, a, b, depth)
 
+    element_of_b = operand_of(node, b) if a.role != "constant" else b.__getitem__
+
     def term(i: Shape, k: Shape) -> Expr:
         outer, row, column = i[: len(batch)], i[len(batch) : len(batch + rows)], i[len(batch + rows) :]
-        return times(a[stretched(a.shape[:-2], outer) + row + k], b[stretched(b.shape[:-2], outer) + k + column])
+        return times(
+            a[stretched(a.shape[:-2], outer) + row + k], element_of_b(stretched(b.shape[:-2], outer) + k + column)
+        )
 
     return node.reduce("add", batch + rows + columns, [depth], term)
 

@@ -8,44 +8,51 @@ from burnish.compiler.frontend.builder import Quantised
 from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.ops import products, windows
 from burnish.compiler.frontend.ops.broadcast import pointwise, require_broadcast
-from burnish.compiler.frontend.ops.integers import centred, with_sign_flipped
+from burnish.compiler.frontend.ops.integers import centred, in_bytes, with_sign_flipped
+from burnish.compiler.frontend.ops.narrow import note_dequantised
 from burnish.compiler.frontend.ops.norms import per_channel
 from burnish.compiler.frontend.ops.reductions import reduced
 from burnish.compiler.frontend.ops.scales import broadcast_parameter, rescaled, scale_product
 from burnish.compiler.frontend.ops.table import operator
 from burnish.compiler.frontend.ops.views import reshaped
-from burnish.compiler.frontend.reader import element_type
+from burnish.compiler.frontend.tensors import constant_type, element_type
 from burnish.compiler.ir.expr import Expr, Tensor, cast, const, op, select
-from burnish.compiler.ir.scalars import FLOAT32, HALVES, INT8, UINT8, DType, highest, lowest
+from burnish.compiler.ir.scalars import FLOAT32, FOUR_BIT, HALVES, INT8, UINT8, DType, highest, lowest
 
 
 def _saturated(value: Expr, zero: Expr, dtype: DType) -> Expr:
     """Round, add the zero point and clamp to `dtype`. NaN becomes the lowest value, as in onnxruntime."""
     shifted = op("round", value) + cast(zero, value.dtype)
-    return cast(op("min", op("larger", shifted, lowest(dtype)), highest(dtype)), dtype)
+    return cast(op("min", op("larger", shifted, lowest(dtype)), highest(dtype)), zero.dtype)
 
 
 @operator("QuantizeLinear", keeps_halves=True)
 def quantise(node: Context, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     where, axis = str(node.origin), node.attribute("axis", 1)
-    dtype = element_type(node.attribute("output_dtype") or TensorProto.UINT8, where) if zero is None else zero.dtype
+    dtype = constant_type(node.attribute("output_dtype") or TensorProto.UINT8, where) if zero is None else zero.dtype
     code = node.attribute("precision")
     precision = element_type(code, where) if code else scale.dtype
-    if dtype.kind not in "iu" or dtype.itemsize > 2:
+    if dtype not in FOUR_BIT and (dtype.kind not in "iu" or dtype.itemsize > 2):
         node.fail(f"it cannot quantise to {dtype}")
     if zero is None:
-        zero = node.compute((), lambda _: const(0, dtype))
+        zero = in_bytes(node, node.compute((), lambda _: const(0, dtype)))
     else:
-        zero = broadcast_parameter(node, zero, x, axis, "zero point")
+        zero = broadcast_parameter(node, in_bytes(node, zero), x, axis, "zero point")
 
     def as_precise(value: Expr) -> Expr:
         """Round to the node's precision, and widen to float32 again for the arithmetic."""
         return cast(cast(value, precision) if precision in HALVES else value, FLOAT32)
 
     def element(x: Expr, scale: Expr, zero: Expr) -> Expr:
-        return _saturated(as_precise(as_precise(x) / as_precise(scale)), zero, zero.dtype)
+        return _saturated(
+            as_precise(as_precise(x) / as_precise(scale)), zero, dtype if dtype in FOUR_BIT else zero.dtype
+        )
 
     scale = broadcast_parameter(node, scale, x, axis, "scale")
+    if dtype in FOUR_BIT:
+        result = node.new_tensor(x.shape, dtype)
+        node.builder.bytes[result] = pointwise(node, element, x, scale, zero)
+        return result
     if dtype != INT8 or x.role == "constant":
         return pointwise(node, element, x, scale, zero)
     # Products need unsigned activations. So those are what is stored, unless something else reads the signed ones.
@@ -60,12 +67,15 @@ def dequantise(node: Context, x: Tensor, scale: Tensor, zero: Tensor | None = No
     axis = node.attribute("axis", 1)
     code = node.attribute("output_dtype")
     dtype = element_type(code, str(node.origin)) if code else scale.dtype
+    bits, x, zero = 4 if x.dtype in FOUR_BIT else 8, in_bytes(node, x), zero and in_bytes(node, zero)
+    parameters = zero, scale
     zero = zero and broadcast_parameter(node, zero, x, axis, "zero point")
     values = centred(node, x, zero)
     scale = broadcast_parameter(node, scale, x, axis, "scale")
     result = pointwise(node, lambda x, scale: cast(cast(x, FLOAT32) * cast(scale, FLOAT32), dtype), values, scale)
     if x.dtype.itemsize == 1 and dtype == FLOAT32 and not node.attribute("block_size"):
         node.builder.quantised[result] = Quantised(x, zero, scale)
+    note_dequantised(node, result, x, *parameters, bits)
     return result
 
 

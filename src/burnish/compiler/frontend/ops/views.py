@@ -50,7 +50,12 @@ def reshaped(node: Context, x: Tensor, shape: Sequence[Index]) -> Tensor:
 
 
 def transposed(node: Context, x: Tensor, order: Sequence[int]) -> Tensor:
-    return node.compute([x.shape[axis] for axis in order], lambda i: x[tuple(i[order.index(a)] for a in range(x.rank))])
+    result = node.compute(
+        [x.shape[axis] for axis in order], lambda i: x[tuple(i[order.index(a)] for a in range(x.rank))]
+    )
+    if x in node.builder.blocked:
+        node.builder.blocked[result] = {order.index(axis): each for axis, each in node.builder.blocked[x].items()}
+    return result
 
 
 def padded(node: Context, x: Tensor, before: Sequence[Index], after: Sequence[Index], fill: Operand) -> Tensor:

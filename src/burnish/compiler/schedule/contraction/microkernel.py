@@ -83,7 +83,7 @@ class Microkernel:
         return [[task.code.local(zero, task.schedule.lanes) for _ in task.vectors] for _ in range(height)]
 
     def _panel_row(self, number: Index) -> list[Local]:
-        start = self.panel.start + number * self.task.width
+        start = self.panel.start + number * self.panel.stride
         return [self.task.code.local(self.panel.tensor[start + columns]) for columns in self.task.vectors]
 
     def _step(self, sums: Sums, place: Index, elements: Sequence[Expr]) -> None:

@@ -27,6 +27,7 @@ class Operands:
     rows: tuple[Var, ...]
     column: Var
     depth: tuple[Var, ...]
+    may_pack: bool
     dot: str = ""  # the instruction, if `a` and `b` are words that each hold several steps along the depth
 
     @classmethod
@@ -36,7 +37,9 @@ class Operands:
         *outer, column = stage.axes
         batch = tuple(axis for axis in outer if axis in b.free)
         rows = tuple(axis for axis in outer if axis not in batch)
-        plain = cls(a, unconverted(b), batch, rows, column, stage.inner_axes)  # a narrow `b` is packed narrow
+        plain = cls(
+            a, unconverted(b), batch, rows, column, stage.inner_axes, stage.may_pack
+        )  # a narrow `b` is packed narrow
         dot = DOT_PRODUCTS.get((unconverted(a).dtype, plain.b.dtype))
         is_32_bits = a.dtype in (INT32, FLOAT32)
         return plain.in_words(dot) if dot and is_32_bits and has_vectors else plain
@@ -94,5 +97,5 @@ class Operands:
         count = product(extents((*self.batch, *self.depth, self.column)))
         match find(Tensor, self.b):
             case [Tensor(role="constant") as tensor] if not contains((Symbol, Lookup), self.b, count):
-                return nonnegative(tensor.size - count)
+                return self.may_pack and nonnegative(tensor.size - count)
         return False

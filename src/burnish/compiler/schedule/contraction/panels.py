@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from burnish.compiler.ir.expr import TRUE, Expr, Load, Tensor, guard, inside
+from burnish.compiler.ir.expr import TRUE, Expr, Load, Lookup, Tensor, guard, inside
 from burnish.compiler.ir.graph import Stage
 from burnish.compiler.ir.index import Index, Var, extents, flatten, minimum, nominal, product, stride, unflatten
-from burnish.compiler.ir.node import find, substitute
+from burnish.compiler.ir.loops import Prefetch
+from burnish.compiler.ir.node import contains, find, substitute
 from burnish.compiler.ir.program import Recipe
 from burnish.compiler.ir.scalars import FLOAT32
 from burnish.compiler.schedule.builder import lane_of, transposed
@@ -15,18 +16,21 @@ from burnish.compiler.schedule.contraction.packing import Packing
 from burnish.compiler.schedule.contraction.pairing import PairedPacking, StepSquares
 from burnish.compiler.schedule.contraction.segments import Segment
 
+LONGEST_STRIDE = 128  # elements: rows that lie further apart would use only a few of the cache's sets
+
 
 @dataclass(frozen=True, slots=True)
 class Panel:
     tensor: Tensor
     start: Index  # within `tensor`, of the first step of the whole depth
+    stride: int  # from one step to the next
     number: Index  # among all panels
     slot: Index  # among the task's
     is_full: Expr
 
 
 class Panels:
-    """A task's panels. A constant is packed at compile time, and anything else by the task, a segment at a time."""
+    """A task's panels. A constant is packed at compile time. Anything else is read in place, or packed by the task."""
 
     def __init__(self, task: Blocking, stage: Stage) -> None:
         self.task, operands, per_task = task, task.operands, task.schedule.panels
@@ -34,7 +38,10 @@ class Panels:
         self.count = per_task if task.panel_count % per_task == 0 else minimum(task.panel_count - self.first, per_task)
         self.packing = _packing(task, stage) if operands.is_packed else None
         self.recipes: dict[Tensor, Recipe] = {}  # for the constants that the task reads in place of `b`
-        if self.packing is None:
+        self.in_place = None if self.packing else _readable_in_place(task)
+        if self.in_place is not None:
+            self.tensor = self.in_place.tensor
+        elif self.packing is None:
             self.tensor = task.code.scratch(task.segments.longest * task.width, operands.b.dtype)
         else:
             self.tensor = Tensor(
@@ -54,9 +61,14 @@ class Panels:
     def each(self, segment: Segment) -> Iterator[Panel]:
         """Write the loop over the task's panels."""
         for slot in self.task.code.loop(self.task.schedule.panels, 0, self.count):
-            start = self._start(slot) if self.packing else -segment.first * self.task.width
-            panel = Panel(self.tensor, start, self.first + slot, slot, self._is_full(slot))
-            if self.packing is None:
+            task, number = self.task, self.first + slot
+            start, step = self._start(slot) if self.packing else -segment.first * task.width, task.width
+            if self.in_place is not None:
+                (offset,), (depth,) = self.in_place.indices, task.operands.depth
+                start = substitute(offset, task.batch | {depth: 0, task.operands.column: number * task.width})
+                step = nominal(stride(offset, depth) or 0)
+            panel = Panel(self.tensor, start, step, number, slot, self._is_full(slot))
+            if self.tensor.role == "scratch":
                 self._pack(panel, segment)
             yield panel
 
@@ -106,10 +118,23 @@ class Panels:
                 vector, *outer, step = square.values()
                 k = dict(zip(loops, outer, strict=True))
                 along = k | {last: step * lanes + lane}
+                for n in range(lanes):  # the next panel, since no hardware prefetcher follows this order
+                    ahead = element(k | {last: step * lanes}, task.width + vector * lanes + n, is_full=True)
+                    if isinstance(ahead, Load) and not contains(Lookup, ahead):
+                        code.add(Prefetch(ahead.tensor, ahead.indices[0]))
                 stripes = [code.local(element(along, vector * lanes + n, is_full), lanes) for n in range(lanes)]
                 for n, row in enumerate(transposed(stripes)):
                     start = substitute(position, k | {last: step * lanes + n}) * task.width
                     code.store(self.tensor, start + vector * lanes + lane, row)
+
+
+def _readable_in_place(task: Blocking) -> Load | None:
+    """Return `b` if it lies nearly as panels do, as the values of a key/value cache do."""
+    b, (depth, *others), column = task.operands.b, task.operands.depth, task.operands.column
+    if not isinstance(b, Load) or others or contains(Lookup, b) or column.extent % task.width != 0:
+        return None
+    step = stride(b.indices[0], depth)
+    return b if stride(b.indices[0], column) == 1 and isinstance(step, int) and 0 < step <= LONGEST_STRIDE else None
 
 
 def _packing(task: Blocking, stage: Stage) -> Packing:

@@ -23,6 +23,11 @@ _TYPES = {
     "X": ("uint8", "int8", "uint16", "int16", "int32"),
     "f": ("float32",),
     "i": ("int32",),
+    "l": ("int64",),
+    "I": ("int32", "int64"),
+    "u": ("uint8",),
+    "Q": ("uint8", "int4", "uint4"),
+    "Z": ("uint8", "float32", "float16", "bfloat16"),
     "b": ("bool",),
 }
 # The attributes of the standard operators that slide a window, for `contrib`.

@@ -12,6 +12,7 @@ from burnish.compiler.frontend.ops.contrib.declarations import acting_as, contri
 from burnish.compiler.frontend.ops.contrib.elementwise import added, silu, with_bias
 from burnish.compiler.frontend.ops.contrib.layouts import in_node_layout
 from burnish.compiler.frontend.ops.contrib.qlinear import dequantised
+from burnish.compiler.frontend.ops.nonstandard import simplified_layer_normalization
 from burnish.compiler.frontend.ops.norms import layer_normalization, per_channel
 from burnish.compiler.frontend.ops.sources import filled
 from burnish.compiler.frontend.ops.views import reshaped
@@ -36,6 +37,17 @@ def skip_layer_norm(
     require_broadcast(node, skip, x.shape, "skip")
     total = added(node, with_bias(node, x, bias), skip)
     return [*_layer_norm(node, total, gamma, beta), total]
+
+
+@contrib("SkipSimplifiedLayerNormalization", "input:F skip:F gamma:F bias:F? -> F f f F", epsilon=1e-12)
+def skip_rms_norm(node: Context, x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None) -> list[Tensor]:
+    """The same with RMSNormalization, whose mean is zero."""
+    require_rank(node, x, "input", 2, 3)
+    require_broadcast(node, skip, x.shape, "skip")
+    require_shape(node, gamma, "gamma", x.shape[-1:])
+    total = added(node, with_bias(node, x, bias), skip)
+    result, inverse = simplified_layer_normalization(acting_as(node, "RMSNormalization", axis=-1), total, gamma)
+    return [result, filled(node, inverse.shape, 0, FLOAT32), inverse, total]
 
 
 def _rows(node: Context, table: Tensor, ids: Tensor) -> Tensor:

@@ -1,0 +1,248 @@
+"""The attention of decoders as onnxruntime spells it, with a key/value cache that may be updated in place."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from burnish.compiler.frontend.context import Context
+from burnish.compiler.frontend.ops.arguments import choice, divided, positive, require_rank, require_shape
+from burnish.compiler.frontend.ops.arithmetic import converted
+from burnish.compiler.frontend.ops.attention import attention_weights, rotary_embedding
+from burnish.compiler.frontend.ops.broadcast import at, pointwise, require_broadcast
+from burnish.compiler.frontend.ops.contrib.declarations import acting_as, contrib
+from burnish.compiler.frontend.ops.norms import rms_normalization
+from burnish.compiler.frontend.ops.views import reshaped
+from burnish.compiler.ir.expr import Expr, Tensor, cast, const, guard, inside, op, select, value_of
+from burnish.compiler.ir.index import Index, Shape, maximum
+from burnish.compiler.ir.scalars import FLOAT32, INT32, INT64, DType
+
+
+def _rotated(
+    node: Context, x: Tensor, heads: Index, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: int
+) -> Tensor:
+    """The standard RotaryEmbedding. The width of the tables says how many of a head's features rotate."""
+    require_rank(node, cos, "cos_cache", 2, 2)
+    attributes = {"num_heads": heads, "interleaved": interleaved, "rotary_embedding_dim": 2 * cos.shape[1]}
+    # A negative position would count from the end of the tables.
+    checked = pointwise(node, lambda position: select(position < 0, cos.shape[0], position), positions)
+    cos, sin = (converted(node, table, FLOAT32) for table in (cos, sin))
+    return rotary_embedding(acting_as(node, "RotaryEmbedding", **attributes), x, cos, sin, checked)
+
+
+@contrib(
+    "RotaryEmbedding",
+    "input:F position_ids:l cos_cache:F sin_cache:F -> F",
+    interleaved=0,
+    is_packed_batching=0,
+    num_heads=0,
+    rotary_embedding_dim=0,
+    scale=1.0,
+)
+def rotary(node: Context, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """A single position is that of the first token. As in onnxruntime, `scale` has no effect."""
+    require_rank(node, x, "input", 3, 4)
+    require_rank(node, cos, "cos_cache", 2, 2)
+    heads, width = node.attribute("num_heads"), node.attribute("rotary_embedding_dim")
+    if x.rank == 3 and not heads:
+        heads = divided(node, x.shape[2], 2 * cos.shape[1], "features")
+    if width:
+        node.require(cos.shape[1] - width // 2, f"its cos_cache is too narrow for {width} rotated features")
+        cos, sin = (node.compute((table.shape[0], width // 2), table.__getitem__) for table in (cos, sin))
+    if positions.rank < 2:
+        first = node.scalar(positions, "position_ids")
+        positions = node.compute((1, x.shape[-2]), lambda i: first + i[1])
+    return _rotated(node, x, heads, cos, sin, positions, node.attribute("interleaved"))
+
+
+@dataclass(frozen=True, slots=True)
+class _Lengths:
+    """Where each sequence of the batch stands. The new tokens may be padded on the right."""
+
+    most: Index  # tokens in the longest sequence, the new ones included
+    total: Callable[[Index], Expr]  # the same, of one sequence
+    past: Callable[[Index], Expr]  # its tokens that are in the cache already
+    valid: Tensor | None  # for each sequence, how many of the new tokens are no padding, if the model says so
+
+
+@contrib(
+    "GroupQueryAttention",
+    "query:F key:F? value:F? past_key:F? past_value:F? seqlens_k:i total_sequence_length:i cos_cache:F? sin_cache:F? "
+    "position_ids:l? attention_bias:F? head_sink:F? k_scale:f? v_scale:f? q_norm_weight:F? k_norm_weight:F? "
+    "query_seqlens:i?",
+    num_heads=int,
+    kv_num_heads=int,
+    scale=0.0,
+    causal=1,
+    local_window_size=-1,
+    softcap=0.0,
+    smooth_softmax=-1,
+    do_rotary=0,
+    rotary_interleaved=0,
+    qk_norm_epsilon=1e-6,
+    q_norm_epsilon=float | None,
+    k_norm_epsilon=float | None,
+    qk_output=0,
+    sliding_window_cache=0,
+    k_quant_type="NONE",
+    v_quant_type="NONE",
+    kv_cache_bit_width=0,
+)
+def group_query_attention(node: Context, *inputs: Any) -> list[Tensor]:
+    """The present cache is as long as the past one, or as the longest sequence if that is longer."""
+    query, key, value, past_key, past_value, last, longest, cos, sin, positions, bias, sink, *rest = inputs
+    _, _, query_gain, key_gain, valid = rest
+    for name, only in {
+        "qk_output": 0,
+        "sliding_window_cache": 0,
+        "k_quant_type": "NONE",
+        "v_quant_type": "NONE",
+    }.items():
+        choice(node, name, (only,))
+    q, k, v = _projections(node, query, key, value)
+    (batch, tokens, heads, _), lengths = q.shape, _lengths(node, q, last, longest, valid)
+    q, k = _normalised(node, q, query_gain, "q_norm_epsilon"), _normalised(node, k, key_gain, "k_norm_epsilon")
+    if node.attribute("do_rotary"):
+        if cos is None or sin is None:
+            node.fail("do_rotary needs cos_cache and sin_cache")
+        if valid is None:
+            node.require(cos.shape[0] - lengths.most, f"the model's context holds only {cos.shape[0]} tokens")
+        places = _positions(node, positions, lengths, batch, tokens)
+        interleaved = node.attribute("rotary_interleaved")
+        flat = (reshaped(node, x, (batch, tokens, x.shape[2] * x.shape[3])) for x in (q, k))
+        turned = [
+            _rotated(node, x, own.shape[2], cos, sin, places, interleaved) for x, own in zip(flat, (q, k), strict=True)
+        ]
+        q, k = reshaped(node, turned[0], q.shape), reshaped(node, turned[1], k.shape)
+    if (past_key is None) != (past_value is None):
+        node.fail("past_key and past_value must come together")
+    keys, values = (_cached(node, *pair, lengths, query.dtype) for pair in ((past_key, k), (past_value, v)))
+    result = _attended(node, q, keys, values, lengths, bias, sink)
+    return [converted(node, reshaped(node, result, (batch, tokens, heads * q.shape[3])), query.dtype), keys, values]
+
+
+def _projections(node: Context, query: Tensor, key: Tensor | None, value: Tensor | None) -> list[Tensor]:
+    """The queries, keys and values as [batch, token, head, feature]. All three may be packed in `query`."""
+    require_rank(node, query, "query", 3, 3)
+    heads, kv_heads = positive(node, "num_heads"), positive(node, "kv_num_heads")
+    divided(node, heads, kv_heads, "query heads")
+    if (key is None) != (value is None):
+        node.fail("key and value must come together")
+    size = divided(node, query.shape[2], heads if key else heads + 2 * kv_heads, "features")
+    for tensor, what in ((key, "key"), (value, "value")):
+        require_shape(node, tensor, what, (*query.shape[:2], kv_heads * size))
+
+    def part(x: Tensor, first: int, count: int) -> Tensor:
+        return node.compute(
+            (*query.shape[:2], count, size), lambda i: cast(x[i[0], i[1], (first + i[2]) * size + i[3]], FLOAT32)
+        )
+
+    if key and value:
+        return [part(query, 0, heads), part(key, 0, kv_heads), part(value, 0, kv_heads)]
+    return [part(query, 0, heads), part(query, heads, kv_heads), part(query, heads + kv_heads, kv_heads)]
+
+
+def _lengths(node: Context, q: Tensor, last: Tensor, longest: Tensor, valid: Tensor | None) -> _Lengths:
+    batch, tokens = q.shape[:2]
+    node.require_equal(last.size, batch, "its seqlens_k must have one element for each sequence")
+    require_shape(node, valid, "query_seqlens", [batch])
+    node.scalar(longest, "total_sequence_length")
+    most = node.extent(node.elements(longest, "total_sequence_length")[0], "total_sequence_length")
+    if valid is None:
+        node.require(most - tokens, "its total_sequence_length is less than the number of new tokens")
+    ends = reshaped(node, last, [batch])
+    totals = node.compute([batch], lambda i: cast(ends[i], INT64) + 1)
+    pasts = node.compute([batch], lambda i: op("max", totals[i] - (cast(valid[i], INT64) if valid else tokens), 0))
+    return _Lengths(most, totals.__getitem__, pasts.__getitem__, valid)
+
+
+def _normalised(node: Context, x: Tensor, gain: Tensor | None, epsilon: str) -> Tensor:
+    if gain is None:
+        return x
+    require_shape(node, gain, "norm weight", x.shape[-1:])
+    own = acting_as(
+        node, "RMSNormalization", axis=-1, epsilon=node.attribute(epsilon, node.attribute("qk_norm_epsilon"))
+    )
+    return rms_normalization(own, x, converted(node, gain, FLOAT32))
+
+
+def _positions(node: Context, given: Tensor | None, lengths: _Lengths, batch: Index, tokens: Index) -> Tensor:
+    if given is not None:
+        require_rank(node, given, "position_ids", 2, 2)
+        node.require(given.shape[1] - tokens, "its position_ids are fewer than the tokens")
+        require_shape(node, given, "position_ids", (batch, given.shape[1]))
+        return node.compute((batch, tokens), given.__getitem__)
+    return node.compute((batch, tokens), lambda i: op("min", lengths.past(i[0]) + i[1], value_of(lengths.most - 1)))
+
+
+def _cached(node: Context, past: Tensor | None, new: Tensor, lengths: _Lengths, dtype: DType) -> Tensor:
+    """The present cache, as [batch, head, token, feature]: each sequence's past, its new tokens, and then zeros."""
+    batch, tokens, heads, size = new.shape
+    held: Index = 0
+    if past is not None:
+        require_rank(node, past, "past cache", 4, 4)
+        held = past.shape[2]
+        require_shape(node, past, "past cache", (batch, heads, held, size))
+
+    def earlier(i: Shape) -> Expr:
+        if past is None:
+            return const(0, dtype)
+        return guard(inside(i[2], held) & (value_of(i[2]) < lengths.past(i[0])), past[i], 0)
+
+    def token(i: Shape) -> Index:
+        """The cache may have no room for a piece's padding, so in its place the last real token is written again."""
+        if lengths.valid is None:
+            return i[2]
+        count = cast(lengths.valid[i[0]], INT64)
+        return node.lookup(select(count > 0, op("min", value_of(i[2]), count - 1), value_of(tokens)), tokens)
+
+    def place(i: Shape) -> Shape:
+        return i[0], i[1], node.lookup(lengths.past(i[0]) + token(i), lengths.most), i[3]
+
+    def update(i: Shape) -> Expr:
+        return cast(new[i[0], token(i), i[1], i[3]], dtype)
+
+    shape = (batch, heads, maximum(held, lengths.most), size)
+    return node.updated(shape, earlier, past, (batch, heads, tokens, size), place, update)
+
+
+def _attended(
+    node: Context, q: Tensor, keys: Tensor, values: Tensor, lengths: _Lengths, bias: Tensor | None, sink: Tensor | None
+) -> Tensor:
+    """The scores are [batch, key head, token, query head of that group, key], so that a group reads its keys once."""
+    (batch, tokens, heads, size), kv_heads = q.shape, keys.shape[1]
+    group, cap, window = heads // kv_heads, node.attribute("softcap"), node.attribute("local_window_size")
+    scale = node.attribute("scale") or 1 / op("sqrt", cast(value_of(size), FLOAT32))
+    shape = (batch, kv_heads, tokens, group, lengths.most)
+    if bias is not None:
+        require_broadcast(node, bias, (batch, heads, tokens, bias.shape[-1] if bias.rank else 1), "attention_bias")
+        node.require(bias.shape[-1] - lengths.most if bias.rank else -1, "its attention_bias is shorter than the keys")
+    require_shape(node, sink, "head_sink", [heads])
+
+    def query_times_key(i: Shape, r: Shape) -> Expr:
+        return q[i[0], i[2], i[1] * group + i[3], r[0]] * cast(keys[i[0], i[1], i[4], r[0]], FLOAT32)
+
+    products = node.reduce("add", shape, [size], query_times_key)
+
+    def score(i: Shape) -> Expr:
+        value, key = products[i] * scale, cast(value_of(i[4]), INT32)
+        value = op("tanh", value / cap) * cap if cap > 0 else value
+        if bias is not None:
+            value = value + cast(at(bias, (i[0], i[1] * group + i[3], i[2], i[4])), FLOAT32)
+        end = lengths.total(i[0])
+        if node.attribute("causal"):
+            end = op("min", end, lengths.past(i[0]) + i[2] + 1)
+        is_seen = key < cast(end, INT32)
+        return select(is_seen & (key >= cast(end - window, INT32)) if window >= 0 else is_seen, value, -math.inf)
+
+    sinks = None
+    if sink is not None or node.attribute("smooth_softmax") == 1:
+        sinks = node.compute(
+            (*shape[:-1], 1), lambda i: cast(sink[i[1] * group + i[3]], FLOAT32) if sink else const(0, FLOAT32)
+        )
+    weights = attention_weights(node, node.compute(shape, score), sinks)
+
+    def weight_times_value(i: Shape, r: Shape) -> Expr:
+        return weights[i[0], i[2], i[1], i[3], r[0]] * cast(values[i[0], i[2], r[0], i[4]], FLOAT32)
+
+    return node.reduce("add", (batch, tokens, kv_heads, group, size), [lengths.most], weight_times_value)

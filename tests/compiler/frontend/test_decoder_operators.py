@@ -1,0 +1,161 @@
+"""GroupQueryAttention and the other operators of decoders, against onnxruntime."""
+
+import numpy as np
+import pytest
+from contrib_nodes import contrib_model
+from guarded import run_guarded
+from models import assert_same, check, normal, reference
+from onnx.helper import make_node
+
+import burnish
+
+INPUTS = [
+    "q",
+    "k",
+    "v",
+    "past_k",
+    "past_v",
+    "last",
+    "total",
+    "cos",
+    "sin",
+    "positions",
+    "bias",
+    "sink",
+    "-",
+    "-",
+    "q_gain",
+    "k_gain",
+    "valid",
+]
+ANGLES = np.arange(40, dtype=np.float32)[:, None] / 3 ** np.arange(16, dtype=np.float32)
+
+
+def attention(totals, tokens, held, packed=False, rotated=0, size=32, extra=None, **attributes):
+    """A model of 6 heads in 2 groups, and its feeds. The cache holds `held` tokens, and zeros beyond each past."""
+    batch = len(totals)
+    feeds = {
+        name: normal(batch, tokens, heads * size, seed=ord(name)) for name, heads in {"q": 6, "k": 2, "v": 2}.items()
+    }
+    if packed:
+        feeds = {"q": np.concatenate(list(feeds.values()), -1)}
+    if held is not None:
+        is_past = np.arange(held)[:, None] < np.array(totals)[:, None, None, None] - tokens
+        feeds |= {name: normal(batch, 2, held, size, seed=n) * is_past for n, name in enumerate(["past_k", "past_v"])}
+    feeds |= {"last": np.int32(totals) - 1, "total": np.array(max(totals), np.int32), **(extra or {})}
+    tables = {"cos": np.cos(ANGLES[:, : rotated // 2]), "sin": np.sin(ANGLES[:, : rotated // 2])} if rotated else {}
+    names = [name if name in feeds or name in tables else "" for name in INPUTS]
+    while not names[-1]:
+        names.pop()
+    attributes |= {"num_heads": 6, "kv_num_heads": 2, "do_rotary": int(rotated > 0)}
+    node = make_node("GroupQueryAttention", names, ["y", "keys", "values"], domain="com.microsoft", **attributes)
+    return contrib_model([node], feeds, tables), feeds
+
+
+SITUATIONS = {
+    "prompt": ([9, 9], 9, 0),
+    "prompt without a cache": ([5], 5, None),
+    "step": ([12], 1, 11),
+    "unequal steps": ([4, 19, 11], 1, 18),
+    "second piece": ([21], 8, 13),
+    "step in a long cache": ([6, 7], 1, 30),
+}
+VARIANTS = {
+    "plain": {},
+    "packed, rotary": {"packed": True, "rotated": 32},
+    "partly rotary, interleaved": {"rotated": 16, "rotary_interleaved": 1},
+    "window, cap and scale": {"local_window_size": 3, "softcap": 1.5, "scale": 0.4, "size": 24},
+    "sink": {"extra": {"sink": normal(6)}},
+    "smooth": {"smooth_softmax": 1},
+}
+
+
+@pytest.mark.parametrize(
+    ("situation", "variant"),
+    [(each, "packed, rotary") for each in SITUATIONS]
+    + [(each, name) for name in VARIANTS for each in ("unequal steps", "second piece")],
+)
+def test_grouped_attention(situation, variant):
+    model, feeds = attention(*SITUATIONS[situation], **VARIANTS[variant])
+    assert_same(run_guarded(model, feeds), reference(model, feeds))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"extra": {"bias": normal(1, 6, 8, 21)}},
+        {"extra": {"positions": np.arange(8)[None] * 3 + 2}, "rotated": 32},
+        {"causal": 0},
+    ],
+)
+def test_a_bias_given_positions_and_no_causal_mask(options):
+    check(*attention(*SITUATIONS["second piece"], **options))
+
+
+def test_norms_of_queries_and_keys_come_before_the_rotation():
+    gains = {"q_gain": normal(32), "k_gain": normal(32, seed=1)}
+    model, feeds = attention([21], 8, 13, rotated=32, extra=gains, qk_norm_epsilon=0.1)
+    plain, normalised = attention([21], 8, 13, rotated=32)
+    for name in "qk":
+        heads = feeds[name].reshape(1, 8, -1, 32)
+        normalised[name] = (heads / np.sqrt((heads**2).mean(-1, keepdims=True) + 0.1) * gains[f"{name}_gain"]).reshape(
+            1, 8, -1
+        )
+    assert_same(run_guarded(model, feeds), reference(plain, normalised))
+
+
+def test_prompts_of_unequal_length_are_padded_on_the_right():
+    model, feeds = attention([9, 4], 9, 0, rotated=32)
+    got, want = run_guarded(model, feeds), reference(model, feeds)
+    got[0][1, 4:] = want[0][1, 4:] = 0  # the results for padding are not specified
+    assert_same(got, want)
+
+
+def test_a_padded_piece_says_how_many_of_its_tokens_count():
+    model, feeds = attention([18], 8, 30, rotated=32, extra={"valid": np.int32([5])})
+    short, unpadded = attention([18], 5, 30, rotated=32)
+    feeds |= {name: unpadded[name] for name in ("past_k", "past_v")}
+    unpadded |= {name: feeds[name][:, :5].copy() for name in "qkv"}
+    (y, keys, _), (wanted_y, wanted_keys, _) = run_guarded(model, feeds), reference(short, unpadded)
+    assert_same([y[:, :5], keys[:, :, :18]], [wanted_y, wanted_keys[:, :, :18]])
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"last": np.int32([12])}, "out of range"), ({"total": np.array(41, np.int32)}, "context holds only 40 tokens")],
+)
+def test_lengths_beyond_the_cache_or_the_context_are_errors(change, cause):
+    model, feeds = attention([12], 1, 11, rotated=32)
+    with pytest.raises(burnish.RunError, match=cause):
+        burnish.compile(model).session().run(None, feeds | change)
+
+
+def test_a_quantised_cache_is_refused():
+    with pytest.raises(burnish.ModelError, match="k_quant_type must be one of 'NONE'"):
+        burnish.compile(attention([12], 1, 11, k_quant_type="PER_TENSOR")[0])
+
+
+@pytest.mark.parametrize(
+    ("shape", "positions", "pairs", "attributes"),
+    [
+        ((2, 5, 64), np.array([3]), 8, {}),
+        ((2, 3, 5, 16), np.array([[4, 0, 1, 9, 39]] * 2), 8, {"interleaved": 1}),
+        ((1, 5, 64), np.arange(5)[None], 4, {"num_heads": 2, "rotary_embedding_dim": 8}),
+    ],
+)
+def test_rotary_embedding(shape, positions, pairs, attributes):
+    node = make_node("RotaryEmbedding", ["x", "at", "cos", "sin"], ["y"], domain="com.microsoft", **attributes)
+    feeds, tables = (
+        {"x": normal(*shape), "at": positions},
+        {"cos": np.cos(ANGLES[:, :pairs]), "sin": np.sin(ANGLES[:, :pairs])},
+    )
+    check(contrib_model([node], feeds, tables), feeds)
+
+
+def test_skip_and_rms_norm():
+    names = ["x", "skip", "gamma", "bias"]
+    node = make_node(
+        "SkipSimplifiedLayerNormalization", names, ["y", "", "", "sum"], domain="com.microsoft", epsilon=1e-5
+    )
+    feeds = {"x": normal(2, 3, 24), "skip": normal(2, 3, 24, seed=1)}
+    check(contrib_model([node], feeds, {"gamma": normal(24), "bias": normal(24, seed=1)}), feeds)

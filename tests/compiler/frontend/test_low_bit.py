@@ -1,0 +1,202 @@
+"""Weights of a few bits, and narrow weights in general: their results, and that they stay narrow."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from contrib_nodes import contrib_model
+from guarded import random_scheduler, run_guarded
+from models import assert_same, check, normal, parse, reference
+from onnx.helper import make_node
+
+import burnish
+from burnish.target import find_target, runs_here
+
+
+def integers(below, *shape):
+    return np.random.default_rng([below, *shape]).integers(0, below, shape).astype(np.uint8)
+
+
+def packed(codes, bits):
+    fields = np.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, -codes.shape[-1] % (8 // bits))])
+    fields = fields.reshape(*codes.shape[:-1], -1, 8 // bits)
+    return (fields << np.arange(0, 8, bits)).sum(-1).astype(np.uint8)
+
+
+def low_bit_product(rows, depth, columns, bits=4, block=32, zeros=None, level=0, **more):
+    """A model of one MatMulNBits with a bias, and the float weights and the bias that it stands for."""
+    blocks = -(-depth // block)
+    codes, points = integers(2**bits, columns, blocks, block), np.full((columns, blocks), 2 ** (bits - 1))
+    weights = {"b": packed(codes, bits), "scales": normal(columns, blocks) / 2**bits, "bias": normal(columns), **more}
+    if zeros:
+        points = integers(2**bits, columns, blocks) if zeros == "packed" else normal(columns, blocks) + 2 ** (bits - 1)
+        weights["zeros"] = packed(points, bits) if zeros == "packed" else points
+    names = ["x", *(name if name in weights else "" for name in ("b", "scales", "zeros", "groups", "bias"))]
+    attributes = {"K": depth, "N": columns, "bits": bits, "block_size": block, "accuracy_level": level}
+    node = make_node("MatMulNBits", names, ["y"], domain="com.microsoft", **attributes)
+    of_step = more.get("groups", np.arange(depth) // block)
+    matrix = (np.float64(codes.reshape(columns, -1)[:, :depth]) - points[:, of_step]) * weights["scales"][:, of_step]
+    return contrib_model([node], {"x": ("float32", [*rows, depth])}, weights), matrix.T, weights["bias"]
+
+
+def quantised_runs(x, run):
+    """What is left of each run of activations as int8 with a scale."""
+    runs = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % run)]).reshape(*x.shape[:-1], -1, run)
+    largest = np.abs(runs).max(-1, keepdims=True)
+    with np.errstate(all="ignore"):
+        kept = np.nan_to_num(np.rint(runs * (np.float32(127) / largest))) * np.float64(largest) / 127
+    return kept.reshape(*x.shape[:-1], -1)[..., : x.shape[-1]]
+
+
+FORMATS = [
+    (4, 32, None, 96, 32),
+    (4, 16, "packed", 40, 19),
+    (4, 128, "float", 300, 48),
+    (2, 32, "packed", 160, 16),
+    (2, 16, None, 16, 1),
+    (8, 32, None, 64, 35),
+    (8, 256, "packed", 257, 16),
+]
+
+
+@pytest.mark.parametrize("level", [0, 4])
+@pytest.mark.parametrize(("bits", "block", "zeros", "depth", "columns"), FORMATS)
+def test_low_bit_products(bits, block, zeros, depth, columns, level):
+    model, matrix, bias = low_bit_product([2, "m"], depth, columns, bits, block, zeros, level)
+    x = normal(2, 7, depth)
+    x[0, 3] = 0
+    want = np.float32((quantised_runs(x, min(block, 32)) if level else x) @ matrix + bias)
+    assert_same(run_guarded(model, {"x": x}), [want], tolerance=3e-6)
+    if bits == 4 or zeros is None:  # the definition above is onnxruntime's, but for its own quantising of `x`
+        assert_same([want], reference(model, {"x": x}), tolerance=2e-2 if level else 3e-6)
+
+
+@pytest.mark.parametrize("target", ["x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4", "c"])
+def test_extreme_codes_do_not_saturate_on_any_target(target):
+    """The sums of 16 bits that x86 without VNNI takes are at their largest here."""
+    model, _, bias = low_bit_product([9], 64, 32, level=4, b=np.full((32, 2, 16), 255, np.uint8))
+    scales = next(each for each in model.graph.initializer if each.name == "scales")
+    x = np.float32([1, -1, 1, 1, -1, 1, -1, 1, 1])[:, None] * np.ones(64, np.float32)
+    want = x @ (7 * np.repeat(np.frombuffer(scales.raw_data, np.float32).reshape(32, 2), 32, 1).T) + bias
+    options = {"backends": "c"} if target == "c" else {"target": target if runs_here(find_target(target)) else "native"}
+    assert_same(burnish.compile(model, **options).session().run(None, {"x": x}), [want])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_schedules_and_a_nan(seed):
+    model, matrix, bias = low_bit_product([11], 96, 40, zeros="packed", level=4)
+    x = normal(11, 96)
+    want = np.float32(quantised_runs(x, 32) @ matrix + bias)
+    x[4, 50] = want[4] = np.nan
+    assert_same(run_guarded(model, {"x": x}, random_scheduler(seed)), [want], tolerance=3e-6)
+
+
+def test_blocks_that_are_assigned_out_of_order():
+    groups = np.random.default_rng(0).permutation(np.arange(64) // 16).astype(np.int32)
+    model, matrix, bias = low_bit_product([3], 64, 16, block=16, zeros="packed", groups=groups)
+    x = normal(3, 64)
+    assert_same(run_guarded(model, {"x": x}), [np.float32(x @ matrix + bias)])
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"block": 24}, "block_size must be a power of two"),
+        ({"scales": normal(16, 3)}, r"scales must have shape \[16, 2\]"),
+        ({"groups": np.zeros(48, np.int32)}, "g_idx must give each block 32 steps"),
+    ],
+)
+def test_a_malformed_product_is_refused(change, cause):
+    with pytest.raises(burnish.ModelError, match=cause):
+        burnish.compile(low_bit_product([3], 48, 16, **change)[0])
+
+
+@pytest.mark.parametrize("kind", [0, 1])
+@pytest.mark.parametrize(("depth", "block", "transposed"), [(128, 64, 1), (96, 64, 1), (22, 16, 1), (32, 32, 0)])
+def test_bitsandbytes(kind, depth, block, transposed):
+    """The weights are read back from onnxruntime, whose CPU kernel follows its documentation only for transB=1."""
+
+    def product(x, transposed):
+        attributes = {"K": depth, "N": 19, "block_size": block, "quant_type": kind, "transB": transposed}
+        node = make_node("MatMulBnb4", ["x", "b", "largest"], ["y"], domain="com.microsoft", **attributes)
+        weights = {"b": integers(256, depth * 19 // 2), "largest": normal(-(-depth * 19 // block))}
+        return contrib_model([node], {"x": x}, weights), {"x": x}
+
+    (matrix,) = reference(*product(np.eye(depth, dtype=np.float32), 1))
+    x = normal(5, depth if transposed else 19)
+    assert_same(run_guarded(*product(x, transposed)), [x @ (matrix if transposed else matrix.T)])
+
+
+@pytest.mark.parametrize("has_zeros", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "bits", "shape", "axis", "along"),
+    [
+        ("uint8", 4, (21, 48), 0, 1),
+        ("uint8", 2, (5, 3, 64), 0, 2),
+        ("uint8", 8, (9, 40), 0, 1),
+        ("int4", 4, (21, 40), 0, 1),
+        ("uint4", 4, (3, 33, 9), 2, 1),
+    ],
+)
+def test_gathering_from_blocks(dtype, bits, shape, axis, along, has_zeros):
+    def stored(codes):
+        return packed(codes, bits) if dtype == "uint8" else codes.view(getattr(ml_dtypes, dtype))
+
+    blocks = [-(-size // 16) if number == along else size for number, size in enumerate(shape)]
+    weights = {"data": stored(integers(2**bits, *shape)), "scales": normal(*blocks)}
+    weights |= {"zeros": stored(integers(2**bits, *blocks))} if has_zeros else {}
+    attributes = {"bits": bits, "block_size": 16, "gather_axis": axis, "quantize_axis": along}
+    node = make_node(
+        "GatherBlockQuantized", ["data", "at", *list(weights)[1:]], ["y"], domain="com.microsoft", **attributes
+    )
+    feeds = {"at": np.array([[0, 4, -1], [2, 99, -5]])}
+    model = contrib_model([node], feeds, weights)
+    assert_same(run_guarded(model, feeds), reference(model, feeds))
+
+
+def stored_bytes(compiled):
+    return sum(array.nbytes for array in compiled.get_params().values())
+
+
+TIED = "e = Gather(w, at)  t = Transpose(w)  y = MatMul(e, t)"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "attributes", "parameters"),
+    [
+        ("int4", "axis=1, block_size=32", (528, 4)),
+        ("uint4", "axis=1, block_size=64", (528, 2)),
+        ("int8", "axis=0", (528,)),
+        ("uint8", "axis=0", ()),
+    ],
+)
+def test_dequantised_weights_stay_narrow_and_a_tied_table_is_stored_once(dtype, attributes, parameters):
+    kind, bits = np.dtype(getattr(ml_dtypes, dtype, dtype)), int(dtype[-1])
+    weights = {"q": integers(2**bits, 528, 128).view(kind), "s": np.asarray(normal(*parameters)) / 2**bits}
+    weights["z"] = np.asarray(integers(2**bits, *parameters)).view(kind)
+    model = parse(f"g (int64[n] at) => (y) {{ w = DequantizeLinear<{attributes}>(q, s, z)  {TIED} }}", 21, **weights)
+    compiled = check(model, {"at": np.array([0, 527, 17])})
+    assert stored_bytes(compiled) <= 528 * 128 * bits / 8 + 528 * 4 * 5
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_float_weights_keep_their_width_and_a_tied_table_is_stored_once(dtype):
+    table, other = (normal(*shape).astype(dtype) for shape in [(4100, 128), (128, 300)])
+    text = f"g (int64[n] at) => (y, z) {{ w = Cast<to=1>(table)  {TIED}  v = Cast<to=1>(other)  z = MatMul(e, v) }}"
+    compiled, at = burnish.compile(parse(text, table=table, other=other)), np.array([5, 4099, 0])
+    rows = np.float64(table[at])
+    want = [np.float32(rows @ np.float64(each)) for each in (table.T, other)]
+    assert_same(compiled.session().run(None, {"at": at}), want)
+    assert stored_bytes(compiled) <= 1.02 * (table.nbytes + other.nbytes)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4])
+def test_quantising_to_four_bits_and_back(dtype):
+    text = "g (float[5, 9] x) => (y) { q = QuantizeLinear(x, s, z)  y = DequantizeLinear(q, s, z) }"
+    check(parse(text, 21, s=np.float32(0.25), z=np.array(3, dtype)), {"x": normal(5, 9) * 3})
+
+
+@pytest.mark.parametrize("rest", ["y = Identity(q)", "y = Transpose(q)"])
+def test_four_bit_tensors_go_no_further(rest):
+    text = f"g (float[5, 9] x) => (y) {{ q = QuantizeLinear(x, s, z)  {rest} }}"
+    with pytest.raises(burnish.ModelError, match="int4"):
+        burnish.compile(parse(text, 21, s=np.float32(1), z=np.array(0, ml_dtypes.int4)))
