@@ -41,6 +41,7 @@ typedef struct {
     pool *pool;
     char *ring; /* stands in for a model's weights, whose values do not bear on the time */
     int64_t ring_bytes, next;
+    int64_t last_run_ns; /* when a kernel last read the ring */
 } harness;
 
 enum {
@@ -105,7 +106,9 @@ static double run_kernel(harness *harness, kernel kernel, bool as_in_model) {
         pool_job job = {*kernel.functions++, arguments, kernel.dims.next, tasks, kernel.scratch, kernel.scratch_bytes};
         if (pool_run(harness->pool, job).number) return NAN;
     }
-    return (double)brt_max(now_ns() - start, 1) / 1e9;
+    int64_t end = now_ns();
+    if (as_in_model) harness->last_run_ns = end;
+    return (double)brt_max(end - start, 1) / 1e9;
 }
 
 #include "check.c"

@@ -2,6 +2,7 @@
 
 enum {
     LONGEST_CACHED_RING_BYTES = 48 << 20,
+    STILL_WARM_NS = 8000000, /* so short a pause leaves no time to build or to pack much */
     SHORTEST_TURN_NS = 200000 /* a quicker kernel runs several times in one turn */
 };
 
@@ -18,7 +19,7 @@ static double median(double *values, int64_t count) {
 
 /* Reloads a small ring into the last-level cache. A small model's weights stay there, but a build has evicted these. */
 static void warm(const harness *harness) {
-    if (harness->ring_bytes > LONGEST_CACHED_RING_BYTES) return;
+    if (harness->ring_bytes > LONGEST_CACHED_RING_BYTES || now_ns() - harness->last_run_ns < STILL_WARM_NS) return;
     for (int64_t at = 0; at < harness->ring_bytes; at += LINE) (void)*(volatile const char *)(harness->ring + at);
 }
 

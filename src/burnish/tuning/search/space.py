@@ -18,9 +18,7 @@ ScheduleKey: TypeAlias = frozenset[tuple[str, int]]
 STRUCTURAL = ("winograd", "strassen", "tile_axes", "lanes", "pairing", "segment")
 USUAL_SEGMENT = 256  # the length to try first, if the depth is not yet cut
 KEEP_CHANCE = 0.15  # that a mutation of a structural decision keeps the later ones' values
-KERNEL_ODDS = (
-    0.3  # of mutating a decision of the whole kernel, against one of a stage: all stages are then compiled anew
-)
+CONTRACTION_ODDS = 3  # of mutating a contraction's decision, against another: it takes more time, and compiles sooner
 
 _MOST_CACHED = 20_000
 
@@ -104,9 +102,8 @@ class Space:
         """Change one decision at random, more often to a near value than to a far one."""
         if not (decisions := self._decisions(schedule)):
             return {}
-        ((name, decision),) = random.choices(
-            list(decisions.items()), [1 if "." in n else KERNEL_ODDS for n in decisions]
-        )
+        name_odds = [CONTRACTION_ODDS if name.startswith("contraction") else 1 for name in decisions]
+        ((name, decision),) = random.choices(list(decisions.items()), name_odds)
         place = decision.options.index(decision.value)
         odds = [1 / abs(other - place) if other != place else 0 for other in range(len(decision.options))]
         (value,) = random.choices(decision.options, odds)

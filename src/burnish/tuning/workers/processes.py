@@ -23,6 +23,8 @@ START_TIMEOUT_S = 120
 SETUP_TIMEOUT_S = 900
 
 _WORKER_MAIN = Path(__file__).with_name("worker_main.py")
+# glibc then keeps freed memory, so that each job's large arrays need no new page faults.
+_MALLOC_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 
 
 class _WorkerLost(Exception):
@@ -44,7 +46,7 @@ class _WorkerProcess:
                 stdout=2,  # stdout is for the command's results, so a build function prints to stderr
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # out of Ctrl-C's reach, and killed together with its linker
-                env=os.environ | {"TMPDIR": folder, "OPENBLAS_NUM_THREADS": "1"},
+                env=_MALLOC_SETTINGS | os.environ | {"TMPDIR": folder, "OPENBLAS_NUM_THREADS": "1"},
             )
 
     def ask(self, message: bytes, timeout_s: float) -> Any:

@@ -22,7 +22,7 @@ KEPT_ARTIFACTS = 4  # so that the rival stays loaded
 EMULATED = "its CPU is emulated, and times under emulation mean nothing"
 
 # No candidate is dropped after one pair of turns, which an interruption by the system may have spoilt.
-_ORDINARY_RULES = TimingRules(fewest=3, most=10, seconds=0.06, cutoffs={2: 0.5, 3: 0.92, 5: 0.98, 7: 0.997})
+_ORDINARY_RULES = TimingRules(fewest=3, most=8, seconds=0.05, cutoffs={2: 0.8, 3: 0.95, 4: 0.98, 5: 0.995, 6: 1})
 _THOROUGH_RULES = TimingRules(fewest=8, most=60, seconds=0.15, cutoffs={8: 0.98, 14: 0.995, 24: 1.002})
 
 

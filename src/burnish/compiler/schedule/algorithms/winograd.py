@@ -50,6 +50,8 @@ WEIGHT_BYTES_PER_CYCLE = 3  # that one core gets from main memory
 TRANSFORM_CYCLES = 3  # for each vector of a patch or of its products, and each axis
 LEAST_GAIN = 1.2  # the estimated speed-up over the direct sum at which the method becomes the default
 
+_FILTERS_AT_ONCE = 1024  # that are transformed together, so that their float64 values stay in the cache
+
 
 @lru_cache(maxsize=256)
 def tilings(conv: Convolution) -> dict[int, tuple[MinimalFilter, ...]]:
@@ -113,7 +115,12 @@ class _TransformedWeights(Recipe):
             matrix = np.kron(matrix, each.weight_transform(slide.taps))
         axes = (*(slide.tap for slide in conv.slides), conv.channel, conv.column)
         taps = evaluate(conv.weight, axes, {self.tensor: weights.reshape(-1)}).reshape(matrix.shape[-1], -1)
-        return np.asarray(matrix.reshape(-1, len(taps)) @ taps.astype(np.float64), FLOAT32).reshape(self.shape)
+        matrix = matrix.reshape(-1, len(taps))
+        transformed = np.empty((len(matrix), taps.shape[1]), FLOAT32)
+        for start in range(0, taps.shape[1], _FILTERS_AT_ONCE):
+            part = slice(start, start + _FILTERS_AT_ONCE)
+            transformed[:, part] = matrix @ taps[:, part].astype(np.float64)
+        return transformed.reshape(self.shape)
 
 
 @lru_cache(maxsize=256)
