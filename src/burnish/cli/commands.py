@@ -13,6 +13,7 @@ COMMANDS = {
     "compile": "burnish.cli.compiling:compile_command",
     "tune": "burnish.cli.tuning:tune",
     "run": "burnish.cli.running:run",
+    "generate": "burnish.cli.generating:generate_command",
     "exec": "burnish.cli.executing:exec_command",
     "verify": "burnish.cli.running:verify",
     "bench": "burnish.cli.bench:bench",
