@@ -80,9 +80,7 @@ class GraphBuilder:
             fixed = all(isinstance(extent, int) for extent in output.shape)
             return self.constant(np.empty(tuple(map(nominal, output.shape)), output.dtype)) if fixed else output
         if self._worth_folding(output, stages):
-            folded = Tensor(f"c{next(self._numbers)}", output.shape, output.dtype, "constant")
-            self.constants.fold(folded, stages)
-            return folded
+            return self.fold(output, stages)
         if elements := self._evaluate_symbolically(output, stages):
             values = [element.value for _, element in sorted(elements.items()) if isinstance(element, Const)]
             if len(values) == len(elements):
@@ -92,6 +90,12 @@ class GraphBuilder:
             self.small_tensors[output] = stages
         self.write(stages)
         return output
+
+    def fold(self, output: Tensor, stages: Sequence[Stage]) -> Tensor:
+        """Return the constant that stands for `output`, whose stages read only constants."""
+        folded = Tensor(f"c{next(self._numbers)}", output.shape, output.dtype, "constant")
+        self.constants.fold(folded, stages)
+        return folded
 
     def write(self, stages: Sequence[Stage]) -> None:
         """Add stages to the current region, without folding them."""

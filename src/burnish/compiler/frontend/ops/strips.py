@@ -1,6 +1,6 @@
 """Products with blocked weights, and lookups in them. Both decode the strips of `frontend/blocked.py` as they read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from burnish.compiler.frontend.blocked import STRIP, Strips
 from burnish.compiler.frontend.context import Context
@@ -28,6 +28,15 @@ def weight(strips: Strips, column: Index, k: Index) -> Expr:
     shift = cast(value_of(place % 4 * 8 + place // 4 * strips.bits), INT32)
     code = op("and", op("shr", _word(strips, column, k // strips.word_steps), shift), 2**strips.bits - 1)
     return _centred(strips, code, column, k) * _of_block(strips, strips.scales, column, k)
+
+
+def codebook_entry(codebook: Sequence[float], code: Expr) -> Expr:
+    """A tree of selects, which vectorises better than a lookup. The codebook's length is a power of two."""
+    values: list[Expr] = [const(value, FLOAT32) for value in codebook]
+    for bit in range(len(codebook).bit_length() - 1):
+        is_clear = op("eq", op("and", code, 1 << bit), 0)
+        values = [select(is_clear, *pair) for pair in zip(values[0::2], values[1::2], strict=True)]
+    return values[0]
 
 
 def float_product(node: Context, a: Tensor, strips: Strips) -> Tensor:
@@ -121,11 +130,7 @@ def _field(word: Expr, shift: int, mask: int) -> Expr:
 
 def _centred(strips: Strips, code: Expr, column: Index, k: Index) -> Expr:
     """What a code stands for, before its scale."""
-    if strips.codebook:  # a tree of selects, which vectorises better than a lookup
-        values: list[Expr] = [const(value, FLOAT32) for value in strips.codebook]
-        for bit in range(strips.bits):
-            is_clear = op("eq", op("and", code, 1 << bit), 0)
-            values = [select(is_clear, *pair) for pair in zip(values[0::2], values[1::2], strict=True)]
-        return values[0]
+    if strips.codebook:
+        return codebook_entry(strips.codebook, code)
     zeros = strips.zeros
     return cast(code, FLOAT32) - (zeros if isinstance(zeros, int) else _of_block(strips, zeros, column, k))
