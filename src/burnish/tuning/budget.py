@@ -8,7 +8,7 @@ from burnish.cache import cache_settings
 from burnish.tuning.validation.benchmark import FEWEST_TURNS, PLACEMENTS, ModelBenchmark
 
 CACHED_COMPILE_SHARE = 0.35  # of the first compilation's time, when the kernel cache has all the machine code
-COPY_BYTES_PER_S = 1.5e9  # at which a library moves to new memory
+COPY_BYTES_PER_S = 1e9  # at which a library moves to new memory
 TIMING_SHARES = (0.025, 0.07)  # the least and the most of the time limit that timing the whole model may take
 TIMING_SECONDS = (0.3, 30)  # the same bounds in seconds, which take precedence
 NOMINAL_LIMIT_S = 75  # stands in for the time limit when there is none

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 Floats: TypeAlias = NDArray[np.float64]
 Integers: TypeAlias = NDArray[np.intp]
 
-TREES = 80
+TREES = 60
 DEPTH = 6
-LEARNING_RATE = 0.15
+LEARNING_RATE = 0.2
 MOST_THRESHOLDS = 31  # for each feature
 LEAST_LEAF_WEIGHT = 2.0
 L2_PENALTY = 1.0  # on the leaves' values

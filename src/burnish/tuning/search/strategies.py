@@ -10,7 +10,7 @@ from burnish.tuning.search.space import ScheduleKey, key_of
 from burnish.tuning.tasks import Task
 
 PARENTS = 8
-OFFSPRING = 32  # in each generation
+OFFSPRING = 24  # in each generation
 GENERATIONS = 2
 CROSSOVER_CHANCE = 0.3
 ATTEMPTS = 200  # random draws without an untried schedule, after which the space counts as exhausted
