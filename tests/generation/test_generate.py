@@ -39,6 +39,16 @@ def test_the_cache_grows_when_it_is_full(in_place, monkeypatch):
     assert list(burnish.generate(compiled(in_place).session(), [4, 2], max_new_tokens=20)) == want
 
 
+def test_a_layer_whose_cache_is_a_sliding_window(monkeypatch):
+    """The short prompt starts with a cache that is shorter than the window."""
+    session = burnish.compile(decoder(True, local_window_size=7, sliding_window_cache=1)).session()
+    monkeypatch.setattr("burnish.generation.decoder.MOST_SPARE_TOKENS", 1)
+    for prompt in map(prompt_of, (2, 140)):
+        new = list(burnish.generate(session, prompt, max_new_tokens=20))
+        logits = reference_logits(decoder(True, local_window_size=7), prompt + new)
+        assert new == logits[len(prompt) - 1 : -1].argmax(1).tolist()
+
+
 def test_an_inference_session_stop_tokens_and_two_generations_at_once():
     session, prompt = burnish.InferenceSession(decoder(True)), prompt_of(5)
     whole = list(burnish.generate(compiled(True).session(), prompt, max_new_tokens=20))

@@ -7,10 +7,13 @@ from models import normal, parse, reference
 VOCABULARY, CONTEXT = 50, 300
 
 
-def decoder(in_place):
+def decoder(in_place, **first_layer):
     """Two layers, with GroupQueryAttention as onnxruntime-genai writes it, or else with Concat as PyTorch does."""
     caches = [f"{layer}.{kind}" for layer in range(2) for kind in ("key", "value")]
-    inputs = ", ".join(f'float[batch, 2, past, 16] "past_key_values.{name}"' for name in caches)
+    lengths = ["first" if first_layer else "past"] * 2 + ["past"] * 2
+    inputs = ", ".join(
+        f'float[batch, 2, {n}, 16] "past_key_values.{name}"' for n, name in zip(lengths, caches, strict=True)
+    )
     outputs = ", ".join(f'"present.{name}"' for name in caches)
     weights = {"words": normal(VOCABULARY, 64), "head": normal(64, VOCABULARY)}
     if in_place:
@@ -32,6 +35,7 @@ def decoder(in_place):
         attention = f"Attention<q_num_heads=4, kv_num_heads=2, is_causal=1>({given}, , {past})"
         if in_place:
             attributes = "num_heads=4, kv_num_heads=2, do_rotary=1"
+            attributes += "".join(f", {name}={value}" for name, value in first_layer.items() if n == 0)
             attention = f"com.microsoft.GroupQueryAttention<{attributes}>({given}, {past}, last, total, cos, sin)"
         body += f"""
             q{n} = MatMul(x{n}, wq{n})  k{n} = MatMul(x{n}, wk{n})  v{n} = MatMul(x{n}, wv{n})

@@ -1,8 +1,10 @@
 """Runs a decoder on one growing sequence, and keeps its key/value cache."""
 
 import bisect
+import math
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,18 +20,45 @@ MOST_SPARE_TOKENS = 4096  # that the caches have room for at first, if so many m
 _TOKEN_AXIS = -2  # of a cache
 
 
-class Decoder:
-    """If the library can update its caches in place, each is one array for the whole sequence.
+@dataclass(slots=True)
+class _Cache:
+    past: int  # the positions of its ports
+    present: int
+    shape: list[int]  # with a batch of one, and no tokens
+    dtype: np.dtype[Any]
+    kind: Literal["in place", "growing", "window"]
+    buffers: list[NDArray[Any]] = field(default_factory=list)  # the last has the latest contents
+    capacity: int = 0
 
-    Otherwise each run copies a cache from one array into a longer one, and the two buffers behind them take turns.
+    def sized(self, rows: int) -> list[int]:
+        return [*self.shape[:_TOKEN_AXIS], rows, self.shape[-1]]
+
+    def array(self, buffer: int, length: int) -> NDArray[Any]:
+        """One of the buffers, as the model sees it when the sequence has that length."""
+        shape = self.sized(length if self.kind == "growing" else self.capacity)
+        return self.buffers[buffer][: math.prod(shape)].reshape(shape)
+
+    def grow(self, capacity: int, length: int) -> None:
+        """Move into longer buffers. Those are written now, so that the steps meet no page faults."""
+        old = self.array(-1, length) if self.buffers else None
+        size, self.capacity = math.prod(self.sized(capacity)), capacity
+        self.buffers = [np.full(size, 0, self.dtype) for _ in range(1 if self.kind == "in place" else 2)]
+        if old is not None:
+            self.array(-1, length)[..., : old.shape[_TOKEN_AXIS], :] = old
+
+
+class Decoder:
+    """If the library can update a cache in place, that is one array for the whole sequence.
+
+    Otherwise each run copies a cache from one array into another, and the two buffers behind them take turns. The new
+    array is longer, unless the cache is a sliding window.
     """
 
     def __init__(self, session: Session, prompt: Sequence[int], most_new_tokens: int) -> None:
         self._binding = binding = Binding(session)
         self._inputs, self._outputs = binding.library.manifest.inputs, binding.library.manifest.outputs
         self._ports = ports = DecoderPorts.find(self._inputs, self._outputs)
-        self._is_in_place = all(binding.library.shared_inputs.get(new) == old for old, new in ports.caches)
-        self._shapes = [self._cache_shape(*pair) for pair in ports.caches]
+        self._caches = [self._describe_cache(*pair) for pair in ports.caches]
         self._length = self._capacity = 0  # tokens in the cache, and that it has room for
         vocabulary = self._outputs[ports.logits].shape[-1]
         if not isinstance(vocabulary, int):
@@ -46,7 +75,6 @@ class Decoder:
         self._logits = np.empty(
             (1,) * (len(self._outputs[ports.logits].shape) - 1) + (vocabulary,), self._outputs[ports.logits].dtype
         )
-        self._buffers: list[list[NDArray[Any]]] = []
         for position in range(len(self._outputs)):
             binding.set_output(position, None)
 
@@ -59,66 +87,60 @@ class Decoder:
         self._run(tokens[-1:], self._logits)
         return self._logits.reshape(-1).astype(np.float32, copy=False)
 
-    def _cache_shape(self, past: int, present: int) -> list[int]:
-        """With a batch of one, and no tokens. An input may leave a size free that the output fixes."""
-        pairs = zip(self._inputs[past].shape, self._outputs[present].shape, strict=False)
+    def _describe_cache(self, past: int, present: int) -> _Cache:
+        """An input may leave a size free that the output fixes."""
+        given, made = self._inputs[past], self._outputs[present]
+        pairs = zip(given.shape, made.shape, strict=False)
         shape = [next((size for size in pair if isinstance(size, int)), 1) for pair in pairs]
-        if isinstance(self._inputs[past].shape[_TOKEN_AXIS], int):
+        if isinstance(given.shape[_TOKEN_AXIS], int):
             cause = "the length of the model's cache is fixed, or is not its last dimension but one"
-            raise ModelError(cause, where=f"input {self._inputs[past].name!r}", fix="compile it with that length free")
+            raise ModelError(cause, where=f"input {given.name!r}", fix="compile it with that length free")
         shape[_TOKEN_AXIS] = 0
-        return shape
+        if self._binding.library.shared_inputs.get(present) == past:
+            return _Cache(past, present, shape, given.dtype, "in place")
+        keeps_length = made.shape[_TOKEN_AXIS] == given.shape[_TOKEN_AXIS]
+        return _Cache(past, present, shape, given.dtype, "window" if keeps_length else "growing")
 
-    def _cache(self, buffer: NDArray[Any], shape: Sequence[int], length: int) -> NDArray[Any]:
-        sized = [*shape[:_TOKEN_AXIS], length, shape[-1]]
-        return buffer[: np.prod(sized)].reshape(sized)
+    def _refusal(self, length: int, window: int) -> InputError | None:
+        """Why the library would not take the step to that length, if its sliding windows had so many rows."""
+        self._set_tokens([0], length - 1, is_probe=True)
+        for cache in self._caches:
+            shape = cache.sized(window if cache.kind == "window" else length - 1)
+            self._binding.set_input(cache.past, np.broadcast_to(np.zeros((), cache.dtype), shape))
+        try:
+            self._binding.output_shapes()
+        except InputError as error:
+            return error
+        return None
 
     def _context(self, wanted: int) -> int:
         """The longest sequence, up to `wanted`, whose sizes the library accepts for a step."""
-
-        def refusal(length: int) -> InputError | None:
-            self._set_tokens([0], length - 1, is_probe=True)
-            for (past, _), shape in zip(self._ports.caches, self._shapes, strict=True):
-                sized = [*shape[:_TOKEN_AXIS], length - 1, shape[-1]]
-                self._binding.set_input(past, np.broadcast_to(np.zeros((), self._inputs[past].dtype), sized))
-            try:
-                self._binding.output_shapes()
-            except InputError as error:
-                return error
-            return None
-
-        if refusal(wanted) is None:
+        if self._refusal(wanted, wanted) is None:
             return wanted
-        if error := refusal(1):
+        if error := self._refusal(1, 1):
             raise ModelError(f"the model cannot take one token at a time: {error}")
-        return bisect.bisect_left(range(1, wanted), True, key=lambda length: refusal(length) is not None)
+        return bisect.bisect_left(range(1, wanted), True, key=lambda length: self._refusal(length, length) is not None)
 
     def _make_room(self, length: int) -> None:
-        """Move the caches into longer buffers. Those are written now, so that the steps meet no page faults."""
-        capacity, old = min(max(length + MOST_SPARE_TOKENS, 2 * length), self._longest), self._buffers
-        self._buffers = []
-        for number, ((past, present), shape) in enumerate(zip(self._ports.caches, self._shapes, strict=True)):
-            size, dtype = capacity * np.prod(np.delete(shape, _TOKEN_AXIS)), self._inputs[past].dtype
-            buffers = [np.full(size, 0, dtype) for _ in range(1 if self._is_in_place else 2)]
-            lengths = (capacity, self._capacity) if self._is_in_place else (self._length, self._length)
-            cache = self._cache(buffers[-1], shape, lengths[0])
-            if old:
-                cache[..., : lengths[1], :] = self._cache(old[number].pop(), shape, lengths[1])
-            if self._is_in_place:
-                self._binding.set_input(past, cache)
-                self._binding.set_output(present, cache)
-            self._buffers.append(buffers)
-        self._capacity = capacity
+        """A sliding window is copied in each step, so it gets the fewest rows that the library accepts."""
+        self._capacity = window = capacity = min(max(length + MOST_SPARE_TOKENS, 2 * length), self._longest)
+        if any(cache.kind == "window" for cache in self._caches):
+            window = bisect.bisect_left(range(capacity), True, key=lambda rows: self._refusal(capacity, rows) is None)
+        for cache in self._caches:
+            cache.grow(window if cache.kind == "window" else capacity, self._length)
+            if cache.kind == "in place":
+                self._binding.set_input(cache.past, cache.array(0, capacity))
+                self._binding.set_output(cache.present, cache.array(0, capacity))
 
     def _run(self, tokens: Sequence[int], logits: NDArray[Any] | None) -> None:
         before, after = self._length, self._length + len(tokens)
         self._set_tokens(tokens, before)
         self._binding.set_output(self._ports.logits, logits)
-        if not self._is_in_place:
-            for (past, present), shape, buffers in zip(self._ports.caches, self._shapes, self._buffers, strict=True):
-                buffers.reverse()
-                self._binding.set_input(past, self._cache(buffers[0], shape, before))
-                self._binding.set_output(present, self._cache(buffers[1], shape, after))
+        for cache in self._caches:
+            if cache.kind != "in place":
+                cache.buffers.reverse()
+                self._binding.set_input(cache.past, cache.array(0, before))
+                self._binding.set_output(cache.present, cache.array(1, after))
         try:
             self._binding.run()
         except BadValueError as error:  # the ids are in range, so a position is not

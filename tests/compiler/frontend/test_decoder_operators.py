@@ -130,6 +130,51 @@ def test_lengths_beyond_the_cache_or_the_context_are_errors(change, cause):
         burnish.compile(model).session().run(None, feeds | change)
 
 
+@pytest.mark.parametrize(("capacity", "pieces"), [(4, [3, 1, 1, 1, 6, 1]), (6, [9, 1, 1, 1, 2, 1, 7]), (30, [5, 1, 3])])
+def test_a_windowed_cache_drops_its_oldest_tokens(capacity, pieces):
+    """Each side feeds its own caches back. Only their rows that are in use are specified."""
+    options = {"rotated": 32, "local_window_size": 4, "sliding_window_cache": 1}
+    ours = theirs = {name: np.full((1, 2, capacity, 32), np.nan, np.float32) for name in ("past_k", "past_v")}
+    theirs, session = {name: np.zeros_like(cache) for name, cache in ours.items()}, None
+    for tokens, total in zip(pieces, np.cumsum(pieces), strict=True):
+        model, feeds = attention([total], tokens, capacity, **options)
+        for port in model.graph.input[:3]:
+            port.type.tensor_type.shape.dim[1].dim_param = "tokens"
+        feeds |= {name: normal(*feeds[name].shape, seed=total + ord(name)) for name in "qkv"}
+        session = session or burnish.compile(model).session()
+        got, want = session.run(None, feeds | ours), reference(model, feeds | theirs)
+        rows = total - (capacity - 3) * max(-((capacity - total) // (capacity - 3)), 0)
+        assert_same(*([y, keys[:, :, :rows], values[:, :, :rows]] for y, keys, values in (got, want)))
+        ours, theirs = (dict(zip(ours, results[1:], strict=True)) for results in (got, want))
+
+
+@pytest.mark.parametrize(
+    ("totals", "tokens", "extra"),
+    [
+        ([4, 19, 11], 1, {}),
+        ([7], 1, {"total": np.array(25, np.int32)}),
+        ([9, 4], 9, {}),
+        ([18, 6], 8, {"valid": np.int32([8, 2])}),
+    ],
+)
+def test_what_a_shared_buffer_holds_beyond_a_sequence_does_not_matter(totals, tokens, extra):
+    model, feeds = attention(totals, tokens, 30, rotated=32, extra=extra)
+    want, session = reference(model, feeds)[0], burnish.InferenceSession(model)
+    counts = extra.get("valid", np.minimum(totals, tokens))
+    is_past = np.arange(30)[:, None] < (totals - counts)[:, None, None, None]
+    binding = session.io_binding()
+    binding.bind_output("y")
+    for name, array in feeds.items():
+        binding.bind_cpu_input(name, array)
+    for past, present in [("past_k", "keys"), ("past_v", "values")]:
+        value = burnish.OrtValue.ortvalue_from_numpy(np.where(is_past, feeds[past], np.float32("nan")))
+        binding.bind_ortvalue_input(past, value)
+        binding.bind_ortvalue_output(present, value)
+    session.run_with_iobinding(binding)
+    is_token = np.arange(tokens) < counts[:, None]
+    assert_same([binding.copy_outputs_to_cpu()[0][is_token]], [want[is_token]])
+
+
 def test_a_quantised_cache_is_refused():
     with pytest.raises(burnish.ModelError, match="k_quant_type must be one of 'NONE'"):
         burnish.compile(attention([12], 1, 11, k_quant_type="PER_TENSOR")[0])

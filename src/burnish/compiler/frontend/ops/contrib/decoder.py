@@ -12,9 +12,10 @@ from burnish.compiler.frontend.ops.attention import attention_weights, rotary_em
 from burnish.compiler.frontend.ops.broadcast import at, pointwise, require_broadcast
 from burnish.compiler.frontend.ops.contrib.declarations import acting_as, contrib
 from burnish.compiler.frontend.ops.norms import rms_normalization
-from burnish.compiler.frontend.ops.views import reshaped
-from burnish.compiler.ir.expr import Expr, Tensor, cast, const, guard, inside, op, select, value_of
-from burnish.compiler.ir.index import Index, Shape, maximum
+from burnish.compiler.frontend.ops.views import replaced, reshaped
+from burnish.compiler.ir.expr import Expr, Tensor, cast, const, guard, inside, op, reduce, select, value_of
+from burnish.compiler.ir.graph import axes_for
+from burnish.compiler.ir.index import Index, Shape, maximum, minimum
 from burnish.compiler.ir.scalars import FLOAT32, INT32, INT64, DType
 
 
@@ -92,12 +93,7 @@ def group_query_attention(node: Context, *inputs: Any) -> list[Tensor]:
     """The present cache is as long as the past one, or as the longest sequence if that is longer."""
     query, key, value, past_key, past_value, last, longest, cos, sin, positions, bias, sink, *rest = inputs
     _, _, query_gain, key_gain, valid = rest
-    for name, only in {
-        "qk_output": 0,
-        "sliding_window_cache": 0,
-        "k_quant_type": "NONE",
-        "v_quant_type": "NONE",
-    }.items():
+    for name, only in {"qk_output": 0, "k_quant_type": "NONE", "v_quant_type": "NONE"}.items():
         choice(node, name, (only,))
     q, k, v = _projections(node, query, key, value)
     (batch, tokens, heads, _), lengths = q.shape, _lengths(node, q, last, longest, valid)
@@ -116,9 +112,18 @@ def group_query_attention(node: Context, *inputs: Any) -> list[Tensor]:
         q, k = reshaped(node, turned[0], q.shape), reshaped(node, turned[1], k.shape)
     if (past_key is None) != (past_value is None):
         node.fail("past_key and past_value must come together")
-    keys, values = (_cached(node, *pair, lengths, query.dtype) for pair in ((past_key, k), (past_value, v)))
-    result = _attended(node, q, keys, values, lengths, bias, sink)
-    return [converted(node, reshaped(node, result, (batch, tokens, heads * q.shape[3])), query.dtype), keys, values]
+    for past in filter(None, (past_key, past_value)):
+        require_rank(node, past, "past cache", 4, 4)
+        require_shape(node, past, "past cache", (batch, k.shape[2], past.shape[2], k.shape[3]))
+    if choice(node, "sliding_window_cache", (0, 1)):
+        if past_key is None or bias is not None:
+            node.fail("sliding_window_cache needs a past cache, and takes no attention_bias")
+        result, *caches = _with_windowed_caches(node, q, [(past_key, k), (past_value, v)], lengths, sink)
+    else:
+        keys = _cached(node, past_key, k, lengths, query.dtype)
+        values = _cached(node, past_value, v, lengths, query.dtype, _shortfall(node, last, lengths.most))
+        result, caches = _attended(node, q, keys, values, lengths, bias, sink), [keys, values]
+    return [converted(node, reshaped(node, result, (batch, tokens, heads * q.shape[3])), query.dtype), *caches]
 
 
 def _projections(node: Context, query: Tensor, key: Tensor | None, value: Tensor | None) -> list[Tensor]:
@@ -175,35 +180,83 @@ def _positions(node: Context, given: Tensor | None, lengths: _Lengths, batch: In
     return node.compute((batch, tokens), lambda i: op("min", lengths.past(i[0]) + i[1], value_of(lengths.most - 1)))
 
 
-def _cached(node: Context, past: Tensor | None, new: Tensor, lengths: _Lengths, dtype: DType) -> Tensor:
-    """The present cache, as [batch, head, token, feature]: each sequence's past, its new tokens, and then zeros."""
+def _shortfall(node: Context, last: Tensor, most: Index) -> Index:
+    """By how many tokens the shortest sequence falls short of `most`. All layers get the same symbol for it."""
+    axes, i = axes_for(last.shape)
+    return node.late_size(reduce("max", axes, op("max", value_of(most - 1) - cast(last[i], INT64), 0)))
+
+
+def _cached(
+    node: Context, past: Tensor | None, new: Tensor, lengths: _Lengths, dtype: DType, cleared: Index = 0
+) -> Tensor:
+    """The present cache, as [batch, head, token, feature]: each sequence's past, its new tokens, and then zeros.
+
+    In place, only up to `cleared` of those zeros are written. Values need them as far as attention reads: their weights
+    are 0 there, but the caller's buffer may hold NaN.
+    """
     batch, tokens, heads, size = new.shape
-    held: Index = 0
-    if past is not None:
-        require_rank(node, past, "past cache", 4, 4)
-        held = past.shape[2]
-        require_shape(node, past, "past cache", (batch, heads, held, size))
+    held = 0 if past is None else past.shape[2]
 
     def earlier(i: Shape) -> Expr:
         if past is None:
             return const(0, dtype)
         return guard(inside(i[2], held) & (value_of(i[2]) < lengths.past(i[0])), past[i], 0)
 
-    def token(i: Shape) -> Index:
-        """The cache may have no room for a piece's padding, so in its place the last real token is written again."""
-        if lengths.valid is None:
-            return i[2]
-        count = cast(lengths.valid[i[0]], INT64)
-        return node.lookup(select(count > 0, op("min", value_of(i[2]), count - 1), value_of(tokens)), tokens)
+    def count(i: Shape) -> Expr:
+        return cast(lengths.valid[i[0]], INT64) if lengths.valid else value_of(tokens)
+
+    def row(i: Shape) -> Expr:
+        """Counted from the past's end. Padding and zeros may find no room, and then the last row is written again."""
+        if lengths.valid is None and cleared == 0:
+            return value_of(i[2])
+        return op("min", value_of(i[2]), op("max", lengths.most - lengths.past(i[0]), count(i)) - 1)
 
     def place(i: Shape) -> Shape:
-        return i[0], i[1], node.lookup(lengths.past(i[0]) + token(i), lengths.most), i[3]
+        position = select(row(i) < 0, lengths.most, lengths.past(i[0]) + row(i))
+        return i[0], i[1], node.lookup(position, lengths.most), i[3]
 
     def update(i: Shape) -> Expr:
-        return cast(new[i[0], token(i), i[1], i[3]], dtype)
+        is_new = row(i) < count(i)
+        return cast(select(is_new, new[i[0], node.lookup(select(is_new, row(i), 0), tokens), i[1], i[3]], 0), dtype)
 
     shape = (batch, heads, maximum(held, lengths.most), size)
-    return node.updated(shape, earlier, past, (batch, heads, tokens, size), place, update)
+    return node.updated(shape, earlier, past, (batch, heads, tokens + cleared, size), place, update)
+
+
+def _with_windowed_caches(
+    node: Context, q: Tensor, pairs: list[tuple[Tensor, Tensor]], lengths: _Lengths, sink: Tensor | None
+) -> list[Tensor]:
+    """Attention, and the present caches, where those keep their length and hold only the latest tokens.
+
+    A cache that overflows keeps the last window of tokens. A query may still need what its own piece drops, so
+    attention reads a copy that has both the past and the piece.
+    """
+    window, capacity = positive(node, "local_window_size"), pairs[0][0].shape[2]
+    node.require_equal(capacity, pairs[1][0].shape[2], "its two past caches must have the same length")
+    node.require(capacity - minimum(lengths.most, window), f"its caches must have room for a window of {window} tokens")
+
+    def kept(count: Expr) -> Expr:
+        """How many rows are in use after so many tokens."""
+        period = op("max", value_of(capacity - window + 1), 1)
+        return select(count <= capacity, count, op("rem", count - capacity - 1, period) + window)
+
+    def total(b: Index) -> Expr:
+        return pasts[b] + lengths.total(b) - lengths.past(b)
+
+    pasts = node.compute(q.shape[:1], lambda i: kept(lengths.past(i[0])))
+    own = _Lengths(minimum(lengths.most, capacity + q.shape[1]), total, pasts.__getitem__, lengths.valid)
+    keys, values = (_cached(node, past, new, own, past.dtype) for past, new in pairs)
+    rows = node.compute(q.shape[:1], lambda i: kept(lengths.total(i[0])))
+
+    def latest(whole: Tensor) -> Tensor:
+        def element(i: Shape) -> Expr:
+            is_used = value_of(i[2]) < rows[i[0]]
+            source = node.lookup(select(is_used, total(i[0]) - rows[i[0]] + i[2], 0), whole.shape[2])
+            return select(is_used, whole[i[0], i[1], source, i[3]], 0)
+
+        return node.compute(replaced(whole.shape, 2, capacity), element)
+
+    return [_attended(node, q, keys, values, own, None, sink), latest(keys), latest(values)]
 
 
 def _attended(
