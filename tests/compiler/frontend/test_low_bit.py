@@ -189,6 +189,24 @@ def test_float_weights_keep_their_width_and_a_tied_table_is_stored_once(dtype):
     assert stored_bytes(compiled) <= 1.02 * (table.nbytes + other.nbytes)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    ("shape", "views"),
+    [
+        ((128, 4100), "w = Transpose(stored)  t = Identity(stored)"),
+        ((4100, 4, 32), "w = Reshape(stored, rows)  t = Transpose(w)"),
+    ],
+)
+def test_a_table_that_is_a_view_of_the_head_is_stored_once(dtype, shape, views):
+    stored = normal(*shape).astype(dtype)
+    text = f"""g (int64[n] at) => (y) <int64[2] rows = {{4100, 128}}> {{
+        {views}  e = Gather(w, at)  m = MatMul(e, t)  y = Cast<to=1>(m) }}"""
+    compiled, at = burnish.compile(parse(text, stored=stored)), np.array([5, 4099, 0])
+    table = np.float32(stored.T if len(shape) == 2 else stored.reshape(4100, 128))
+    assert_same(compiled.session().run(None, {"at": at}), [table[at] @ table.T], 1e-3 if dtype == "float16" else 2e-5)
+    assert stored_bytes(compiled) <= 1.02 * stored.nbytes
+
+
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4])
 def test_quantising_to_four_bits_and_back(dtype):
     text = "g (float[5, 9] x) => (y) { q = QuantizeLinear(x, s, z)  y = DequantizeLinear(q, s, z) }"

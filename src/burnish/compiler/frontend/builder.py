@@ -4,7 +4,7 @@ Folding cannot wait for a later pass: the value of one node is often the shape o
 tensor that depends only on free dimensions, such as the output of Shape, is evaluated symbolically, element by element.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
@@ -47,7 +47,7 @@ class GraphBuilder:
         self.bytes: dict[Tensor, Tensor] = {}  # for a 4-bit tensor that no stage writes, its values in 8 bits
         self.blocked: dict[Tensor, Blocked] = {}  # for a matrix of dequantised weights, what it was made from
         self.strips: dict[object, Strips] = {}  # those of them that have been stored, by the function that gave them
-        self.tables: set[Tensor] = set()  # the constants that a Gather reads
+        self.tables: dict[Tensor, Callable[[Shape], Expr]] = {}  # for a constant, its elements as a Gather stores them
         self.stages: list[Stage] = []
         self.constants = Constants()
         self.checks: list[DimensionCheck] = []

@@ -18,7 +18,7 @@ from burnish.compiler.graph.patterns import find_convolution
 from burnish.compiler.ir.expr import TRUE, Expr, Load, Lookup, Op, Reduce, Tensor
 from burnish.compiler.ir.graph import ORDERED_FAMILIES, Family, Graph, LazyConstants, Stage
 from burnish.compiler.ir.index import Index, Shape, Var, extents, flatten, is_affine, nominal, product
-from burnish.compiler.ir.node import Node, find, free_in, rewrite, substitute
+from burnish.compiler.ir.node import Node, contains, find, free_in, rewrite, substitute
 from burnish.compiler.ir.scalars import Array
 from burnish.compiler.ir.stretching import Stride
 
@@ -67,6 +67,7 @@ class _Layouts:
         self.orders: dict[Tensor, Sequence[int]] = {port.tensor: range(port.tensor.rank) for port in ports}
         self.orders.update(graph.orders)
         self.states = {carry.update: carry.state for carry in graph.carries}
+        self.tables = {load.tensor for stage in graph.stages for load in stage.loads if contains(Lookup, load)}
         self.numbers = count()
 
     def place(self, stage: Stage) -> None:
@@ -114,7 +115,9 @@ class _Layouts:
         value = self.graph.getter(node.tensor)
         array = value()
         along = [not free_in(index).isdisjoint(innermost) for index in node.indices]
-        order = sorted(range(array.ndim), key=lambda d: (array.shape[d] > 1, along[d], -abs(array.strides[d])))
+        # A table may be a transposed view. All its readers take it by rows, so that it is stored once.
+        strides = (0,) * array.ndim if node.tensor in self.tables else array.strides
+        order = sorted(range(array.ndim), key=lambda d: (array.shape[d] > 1, along[d], -abs(strides[d])))
         load = _flat(node, order)
         moved = [dimension for dimension in order if array.shape[dimension] > 1]
         name = node.tensor.name if moved == sorted(moved) else f"{node.tensor.name}_{'_'.join(map(str, moved))}"

@@ -13,8 +13,8 @@ from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.ops.strips import strips_of, weight
 from burnish.compiler.ir.expr import Cast, Expr, Load, Tensor, cast
 from burnish.compiler.ir.graph import axes_for
-from burnish.compiler.ir.index import Shape, is_affine, nominal
-from burnish.compiler.ir.node import find
+from burnish.compiler.ir.index import Shape, flatten, is_affine, nominal, unflatten
+from burnish.compiler.ir.node import Node, find, rewrite
 from burnish.compiler.ir.scalars import HALVES, Array
 
 FEWEST_BLOCKED_WEIGHTS = 1 << 14  # fewer take little room as floats, and are faster so
@@ -22,12 +22,18 @@ FEWEST_BLOCKED_WEIGHTS = 1 << 14  # fewer take little room as floats, and are fa
 
 def operand_of(node: Context, weights: Tensor) -> Callable[[Shape], Expr]:
     """The elements of a product's weights. They come from the stored constant if they only widen or rearrange it."""
-    constants = node.builder.constants
-    sample = constants.unfolded(weights, axes_for(weights.shape)[1])
+    tables = node.builder.tables
+
+    def from_table(load: Node) -> Expr | None:
+        return tables[load.tensor](load.indices) if isinstance(load, Load) and load.tensor in tables else None
+
+    def element(index: Shape) -> Expr:
+        return rewrite(node.builder.constants.unfolded(weights, index), from_table)
+
+    sample = element(axes_for(weights.shape)[1])
     load = sample.operand if isinstance(sample, Cast) and sample.operand.dtype in HALVES else sample
-    is_worth_it = isinstance(load, Load) and (load is not sample or load.tensor in node.builder.tables)
-    if is_worth_it and isinstance(load, Load) and all(map(is_affine, load.indices)):
-        return lambda index: constants.unfolded(weights, index)
+    if isinstance(load, Load) and (load is not sample or load.tensor in tables) and all(map(is_affine, load.indices)):
+        return element
     return weights.__getitem__
 
 
@@ -35,13 +41,27 @@ def table_of(node: Context, table: Tensor, axis: int) -> Callable[[Shape], Expr]
     """The elements of a table that is gathered from along `axis`. They are decoded after the lookup."""
     if table.rank == 2 and (strips := strips_of(node, table, 1 - axis)):
         return lambda index: cast(weight(strips, index[axis], index[1 - axis]), table.dtype)
-    constants = node.builder.constants
-    sources = find(Tensor, constants.unfolded(table, axes_for(table.shape)[1]))
-    is_narrower = (
-        sum(nominal(each.size) * each.dtype.itemsize for each in sources) < nominal(table.size) * table.dtype.itemsize
-    )
-    node.builder.tables.update(sources if is_narrower else [table])
-    return (lambda index: constants.unfolded(table, index)) if is_narrower else table.__getitem__
+    constants, tables, (_, i) = node.builder.constants, node.builder.tables, axes_for(table.shape)
+    if table not in constants:
+        return table.__getitem__
+    sample = constants.unfolded(table, i)
+    sources = find(Tensor, sample)
+    if sum(map(_bytes, sources)) < _bytes(table):
+        tables.update({source: source.__getitem__ for source in sources if source not in tables})
+        return lambda index: constants.unfolded(table, index)
+    tables[table] = table.__getitem__
+    if isinstance(sample, Load) and sample.tensor.size == table.size:
+        # A head may have the constant of which the table is a view. Rows suit both readers, so the table is stored.
+        source, place = sample.tensor, sample.indices
+        if len(place) == len(i) and set(place) == set(i):
+            tables.setdefault(source, lambda index: table[tuple(index[place.index(axis)] for axis in i)])
+        elif flatten(place, source.shape) == flatten(i, table.shape):
+            tables.setdefault(source, lambda index: table[unflatten(flatten(index, source.shape), table.shape)])
+    return table.__getitem__
+
+
+def _bytes(tensor: Tensor) -> int:
+    return nominal(tensor.size) * tensor.dtype.itemsize
 
 
 def note_dequantised(node: Context, result: Tensor, x: Tensor, zero: Tensor | None, scale: Tensor, bits: int) -> None:
