@@ -127,14 +127,13 @@ def _block(code: LoopBuilder, stage: Stage, schedule: NestSchedule, indices: Sha
     *place, row_block, column_block = indices
     fixed = dict(zip(rest, place, strict=True))
     for rows in code.tiles(row.extent, 1, schedule.rows, row_block, schedule.row_tiles):
+        vectors, column_tiles = schedule.vectors, schedule.column_tiles
+        if stage.family == "strips" and len(rows) > 1:  # the registers hold the decoded weights of one vector only
+            vectors, column_tiles = 1, column_tiles * vectors
         for sound in _sound_tiles(code, stage, schedule, fixed, rows, column_block):
             for variant in _interior_and_border(code, sound, fixed, row, rows):
-                for columns in code.tiles(
-                    column.extent, schedule.lanes, schedule.vectors, column_block, schedule.column_tiles
-                ):
+                for columns in code.tiles(column.extent, schedule.lanes, vectors, column_block, column_tiles):
                     points = [{**fixed, row: r, column: c} for r in rows for c in columns]
-                    if stage.family == "strips":  # a column's decoded weights are dropped before the next one's turn
-                        points = [{**fixed, row: r, column: c} for c in columns for r in rows]
                     _tile(code, variant, points, schedule)
 
 
