@@ -1,6 +1,6 @@
 """Divides a contraction into tasks. Each multiplies one block of rows by one or several panels of columns."""
 
-from burnish.compiler.ir.index import Index, Var, ceil_div, extents, maximum, product, unflatten
+from burnish.compiler.ir.index import Index, Var, ceil_div, extents, maximum, minimum, product, unflatten
 from burnish.compiler.schedule.builder import LoopBuilder, lane_of
 from burnish.compiler.schedule.contraction.decisions import ContractionSchedule
 from burnish.compiler.schedule.contraction.operands import Operands
@@ -29,8 +29,12 @@ class Blocking:
         if schedule.group_blocks > 1:
             self.blocks_per_group = ceil_div(self.tile_count, maximum(self.group_count, 1) * schedule.block_tiles)
 
-        panel_groups = ceil_div(self.panel_count, schedule.panels)
-        self.code = LoopBuilder([*extents(operands.batch), self.group_count, panel_groups, self.blocks_per_group])
+        self.panel_groups = ceil_div(self.panel_count, schedule.panels)
+        row_tasks = product(extents(operands.batch)) * self.group_count * self.blocks_per_group
+        if schedule.panels > 1 and not isinstance(row_tasks, int):  # a run may have far fewer rows than is typical
+            wanted = minimum(ceil_div(schedule.fewest_tasks, maximum(row_tasks, 1)), self.panel_count)
+            self.panel_groups = maximum(self.panel_groups, wanted)
+        self.code = LoopBuilder([*extents(operands.batch), self.group_count, self.panel_groups, self.blocks_per_group])
         *batch, self.group, self.panel_group, self.block = self.code.place
         self.batch = dict(zip(operands.batch, batch, strict=True))
 
@@ -38,6 +42,10 @@ class Blocking:
         """Index of the first register tile in row block `block` of this task's group. Blocks are evened out."""
         number, count = self.group * self.blocks_per_group + block, self.group_count * self.blocks_per_group
         return self.code.let(number * self.tile_count // count, self.tile_count + 1)
+
+    def first_panel(self, group: Index) -> Index:
+        """Index of the first panel in panel group `group`. These are evened out too."""
+        return self.code.let(group * self.panel_count // self.panel_groups, self.panel_count + 1)
 
     def at_row(self, row: Index) -> dict[Var, Index]:
         """The values of the batch axes and the row axes in row number `row`."""

@@ -39,6 +39,7 @@ class ContractionSchedule:
     segment: int = 0  # the most steps of the depth to take at a time; or 0 for all, as far as accuracy allows
     panels: int = 1  # in one task
     pairing: bool = False  # whether Winograd's inner product is used
+    fewest_tasks: int = 1  # a task takes fewer panels if a run with few rows would otherwise have fewer tasks than this
 
 
 def decide(stage: Stage, target: Target, decider: Decider) -> ContractionSchedule:
@@ -98,6 +99,7 @@ def decide(stage: Stage, target: Target, decider: Decider) -> ContractionSchedul
         segment=segment,
         panels=decider.part("panels", panels, panel_count) if may_take_panels else 1,
         pairing=pairing,
+        fewest_tasks=1 if target.threads == 1 else target.threads * (1 if pairing else TASKS_PER_THREAD),
     )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from burnish.compiler.ir.expr import TRUE, Expr, Load, Lookup, Tensor, guard, inside
 from burnish.compiler.ir.graph import Stage
-from burnish.compiler.ir.index import Index, Var, extents, flatten, minimum, nominal, product, stride, unflatten
+from burnish.compiler.ir.index import Index, Var, extents, flatten, nominal, product, stride, unflatten
 from burnish.compiler.ir.loops import Prefetch
 from burnish.compiler.ir.node import contains, find, substitute
 from burnish.compiler.ir.program import Recipe
@@ -35,7 +35,10 @@ class Panels:
     def __init__(self, task: Blocking, stage: Stage) -> None:
         self.task, operands, per_task = task, task.operands, task.schedule.panels
         self.first = task.panel_group * per_task
-        self.count = per_task if task.panel_count % per_task == 0 else minimum(task.panel_count - self.first, per_task)
+        self.count: Index = per_task
+        if task.panel_groups * per_task != task.panel_count:
+            self.first = task.first_panel(task.panel_group)
+            self.count = task.code.let(task.first_panel(task.panel_group + 1) - self.first, per_task + 1)
         self.packing = _packing(task, stage) if operands.is_packed else None
         self.recipes: dict[Tensor, Recipe] = {}  # for the constants that the task reads in place of `b`
         self.in_place = None if self.packing else _readable_in_place(task)
