@@ -165,10 +165,19 @@ class CompiledModel:
         arrays = contents.read_constants()
         return {entry.name: array for entry, array in zip(contents.manifest.constants, arrays, strict=True)}
 
-    def export_library(self, path: str | os.PathLike[str], build_func: "BuildFunctionLike" = "default") -> None:
-        """Write the library, and beside it a C header with the suffix .h. On failure both stay as they were."""
+    def export_library(self, path: str | os.PathLike[str], build_func: "BuildFunctionLike" = "default") -> Path:
+        """Write the library, and beside it a C header with the suffix .h. On failure both stay as they were.
+
+        Return the library's path. That of a wheel has tags added, and a wheel has no header.
+        """
         library, contents = _path(path), self._store.contents
         check_export(library, build_func)
+        if build_func == "wheel":
+            from burnish.compiler.linking.wheel import check_wheel_contents, write_wheel
+
+            check_wheel_contents(contents.manifest)
+            with progress.reporting():
+                return write_wheel(as_library_file(contents), library)
         code = self._store.code
         if code is None and build_func != "default":
             raise OptionError("a loaded library is linked already", fix="compile the model, and export that")
@@ -183,10 +192,16 @@ class CompiledModel:
             else:
                 code.link(contents.stream_constants(), library_draft, build_func, library.name)
             header_draft.write_text(code.header(build_func) if code else header_text(contents.manifest))
+        return library
 
 
 def check_export(library: Path, build_func: "BuildFunctionLike") -> None:
     """Refuse a bad path or build function early, before the compiler or the tuner has spent any time."""
+    if build_func == "wheel":
+        from burnish.compiler.linking.wheel import WheelName
+
+        WheelName.of(library)
+        return
     if build_func != "default":
         from burnish.compiler.linking.build_functions import check_build_function
 

@@ -75,6 +75,7 @@ NEEDS = {
     "lld": _programs("ld.lld", "lld"),
     "mksh": _programs("mksh"),
     "model hub": Need(_has_model_hub, "allow downloads from Hugging Face", is_installable=False),
+    "musl": _programs("musl-gcc", "musl-tools"),
     "namespaces": Need(
         lambda: _succeeds(["unshare", "-rn", "true"], ["unshare", "-rm", "mount", "-t", "tmpfs", "none", "."]),
         "allow unprivileged user namespaces, so that `unshare -rmn true` works",

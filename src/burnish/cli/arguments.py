@@ -16,7 +16,7 @@ source_argument = click.argument("source", type=Path, metavar="MODEL|LIB")
 build_func_flag = click.option(
     "--build-func",
     default="default",
-    metavar="default|tar|ndk|MODULE:FUNCTION",
+    metavar="default|tar|wheel|ndk|MODULE:FUNCTION",
     help="What makes one file of the object files.",
 )
 choose_backends_flag = click.option(

@@ -19,7 +19,7 @@ from burnish.errors import (
 )
 from burnish.runtime.library import LibraryFile
 from burnish.runtime.loader import load_library, unload_with
-from burnish.target import is_android
+from burnish.target.description import is_android
 
 # By the status codes in c/burnish.h.
 _ERRORS: dict[int, type[BurnishError]] = dict(

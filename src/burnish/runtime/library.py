@@ -39,15 +39,15 @@ class LibraryFile:
                 raise LibraryError(
                     "it is empty, or not a file", where=where, fix="name a library from `burnish compile`"
                 )
-            self._content = memoryview(mmap.mmap(self.descriptor, 0, prot=mmap.PROT_READ))
+            self.content = memoryview(mmap.mmap(self.descriptor, 0, prot=mmap.PROT_READ))
         except OSError as error:
             raise LibraryError(error.strerror or str(error), where=f"cannot read {where}") from error
-        places = find_sections(self._content, where)
+        places = find_sections(self.content, where)
         for name in places.keys() & {CONSTANTS_SECTION, DATA_SECTION}:
             # A linker may start these sections with padding. Their contents begin at the first aligned offset.
             padding = -places[name].start % CONSTANTS_ALIGNMENT
             places[name] = slice(places[name].start + padding, places[name].stop)
-        self.sections = {name: self._content[place] for name, place in places.items()}
+        self.sections = {name: self.content[place] for name, place in places.items()}
         if MANIFEST_SECTION not in self.sections:
             raise LibraryError("it is not a burnish library", where=where, fix="make one with `burnish compile`")
         self.manifest = Manifest.decode(bytes(self.sections[MANIFEST_SECTION]), where)
@@ -77,5 +77,5 @@ class LibraryFile:
         return sources
 
     def write_library(self, path: Path) -> None:
-        path.write_bytes(self._content)
+        path.write_bytes(self.content)
         make_executable(path)

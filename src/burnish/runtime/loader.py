@@ -55,19 +55,18 @@ def _mounted_noexec(descriptor: int, is_temporary: bool) -> tuple[str, str] | No
 
 
 def _needs_newer_glibc(descriptor: int, where: str) -> tuple[str, str] | None:
-    """The cause and the fix, if the library's dynamic string table names a later glibc than this machine's."""
+    """The cause and the fix, if the library needs a later glibc than this machine's."""
     libc, version = platform.libc_ver()
     if libc != "glibc" or not os.fstat(descriptor).st_size:
         return None
-    content = memoryview(mmap.mmap(descriptor, 0, prot=mmap.PROT_READ))
-    names = bytes(content[find_sections(content, where).get(".dynstr", slice(0))]).decode(errors="replace")
-    needed = max(re.findall(r"\0GLIBC_(\d+\.\d+)", names), key=_parse_version, default=version)
-    if _parse_version(needed) <= _parse_version(version):
+    needed = needed_glibc(memoryview(mmap.mmap(descriptor, 0, prot=mmap.PROT_READ)), where)
+    if needed <= tuple(map(int, version.split("."))):
         return None
-    zig = f"python -m ziglang cc -target {platform.machine()}-linux-gnu.{version}"
-    fix = f'compile it on this machine with its own C compiler, or anywhere with CC="{zig}"'
-    return f"it needs glibc {needed}, and this machine has {version}", fix
+    fix = f"compile it on this machine, or anywhere with --target {platform.machine()}-linux-gnu.{version}"
+    return f"it needs glibc {needed[0]}.{needed[1]}, and this machine has {version}", fix
 
 
-def _parse_version(version: str) -> list[int]:
-    return [int(number) for number in version.split(".")]
+def needed_glibc(content: memoryview, where: str) -> tuple[int, int]:
+    """The latest version of glibc that a library's dynamic string table names."""
+    names = bytes(content[find_sections(content, where).get(".dynstr", slice(0))])
+    return max(((int(a), int(b)) for a, b in re.findall(rb"\0GLIBC_(\d+)\.(\d+)", names)), default=(0, 0))

@@ -2,7 +2,15 @@
 
 from burnish.target.catalogue import PRESETS
 from burnish.target.cores import usable_cores
-from burnish.target.description import CACHE_LINE_BYTES, FEATURES, KIB, Target, is_android
+from burnish.target.description import (
+    CACHE_LINE_BYTES,
+    FEATURES,
+    KIB,
+    OLDEST_GLIBC,
+    Target,
+    is_android,
+    without_version,
+)
 from burnish.target.host import HOST_TRIPLE, runs_here
 from burnish.target.names import find_target
 
@@ -11,10 +19,12 @@ __all__ = [
     "FEATURES",
     "HOST_TRIPLE",
     "KIB",
+    "OLDEST_GLIBC",
     "PRESETS",
     "Target",
     "find_target",
     "is_android",
     "runs_here",
     "usable_cores",
+    "without_version",
 ]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 KIB = 1024
 CACHE_LINE_BYTES = 64
+OLDEST_GLIBC = (2, 17)  # that the runtime links against. It is that of CentOS 7, and the first for AArch64.
 
 # By architecture, LLVM's name for each feature, and the features that it implies. Those are always listed before it.
 # runtime/c/cpu.c detects every one, so a library can refuse a CPU instead of meeting an illegal instruction.
@@ -54,7 +55,7 @@ class Target:
     l2_bytes: int = 512 * KIB
     cpu: str = "generic"  # Any name that a machine reports, so it is never passed to LLVM.
     threads: int = 1
-    environment: str = "gnu"  # or "musl", or "android" with or without an API level
+    environment: str = "gnu"  # or "musl" or "android". "gnu.2.17" and "android29" name the oldest version to run on.
     llvm_model: str = "generic"  # The CPU for LLVM's instruction scheduling, always one from catalogue.py.
 
     @property
@@ -84,6 +85,11 @@ class Target:
 
     def lanes(self, item_bytes: int) -> int:
         return self.vector_bytes // item_bytes
+
+
+def without_version(triple: str) -> str:
+    """The triple without its glibc version or Android API level, which matter only to the linker."""
+    return triple.rstrip(".0123456789")
 
 
 def is_android(triple: str) -> bool:

@@ -8,7 +8,7 @@ from burnish.errors import OptionError
 from burnish.target.caches import host_caches
 from burnish.target.catalogue import CPUS, EXTRAS, PRESETS, best_preset
 from burnish.target.cores import most_parallel_threads
-from burnish.target.description import FEATURES, Target
+from burnish.target.description import FEATURES, Target, without_version
 
 HOST_TRIPLE = f"{platform.machine()}-unknown-linux-gnu"
 
@@ -58,7 +58,7 @@ def this_cpu() -> Target:
 
 
 def runs_here(target: Target) -> bool:
-    return target.triple == HOST_TRIPLE and _features().issuperset(target.features)
+    return without_version(target.triple) == HOST_TRIPLE and _features().issuperset(target.features)
 
 
 def _features() -> set[str]:

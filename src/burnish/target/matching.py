@@ -1,6 +1,6 @@
 """Decides whether timings taken on a machine are valid for a target."""
 
-from burnish.target.description import Target
+from burnish.target.description import Target, without_version
 
 
 def other_cpu(name: str, target: Target) -> str:
@@ -14,7 +14,7 @@ def mismatch(machine: Target, target: Target) -> str:
 
     This is stricter than `other_cpu`: an unidentified CPU does not match a named one.
     """
-    if machine.triple != target.triple:
+    if without_version(machine.triple) != without_version(target.triple):
         return f"it is {machine.triple}, not {target.triple}"
     if target.cpu not in ("generic", machine.cpu):
         return f"its CPU is {machine.cpu}, not {target.cpu}"

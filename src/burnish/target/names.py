@@ -11,10 +11,12 @@ from difflib import get_close_matches
 from burnish.errors import OptionError, suggest
 from burnish.target.catalogue import CPUS, PRESETS, PRODUCTS, best_preset, with_features
 from burnish.target.cores import usable_cores
-from burnish.target.description import FEATURES, Target
+from burnish.target.description import FEATURES, OLDEST_GLIBC, Target
 from burnish.target.host import native_target
 
-_TRIPLE = re.compile(r"(x86_64|aarch64|arm64)(?:-[a-z]\w*)?-linux(?:-(gnu|musl|android(?:[1-9][0-9])?))?")
+_TRIPLE = re.compile(
+    r"(x86_64|aarch64|arm64)(?:-[a-z]\w*)?-linux(?:-(gnu(?:\.(\d+)\.(\d+))?|musl|android(?:[1-9][0-9])?))?"
+)
 _TRIPLES = [f"{architecture}-linux-{libc}" for architecture in FEATURES for libc in ("gnu", "musl", "android")]
 _MANDATORY_FEATURES = {"x86_64": ("sse", "sse2"), "aarch64": ("fp-armv8", "neon")}  # the calling conventions need them
 _EXAMPLE = "aarch64-linux-gnu,cortex-a76,+dotprod"
@@ -37,6 +39,9 @@ def _parse_base(word: str) -> Target:
         return named
     if triple := _TRIPLE.fullmatch(word):
         architecture = triple[1].replace("arm64", "aarch64")
+        if triple[3] and not OLDEST_GLIBC <= (int(triple[3]), int(triple[4])) < (3, 0):
+            fix = "name a version from {}.{} on".format(*OLDEST_GLIBC)
+            raise OptionError(f"burnish cannot link for glibc {triple[3]}.{triple[4]}", fix=fix)
         return best_preset(architecture, _MANDATORY_FEATURES[architecture], triple[2] or "gnu")
     if re.search(r"[\s:+=]", word):
         fix = f"put commas between a triple, its CPU and each feature, as in {_EXAMPLE}"

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from burnish.errors import OptionError, suggest
-from burnish.target.description import Target
+from burnish.target.description import Target, without_version
 from burnish.target.host import HOST_TRIPLE, this_cpu
 
 PRECISIONS = ("float32", "bf16")
@@ -24,7 +24,7 @@ def at_precision(target: Target, precision: str) -> Target:
     if precision == "float32" or feature in target.features:
         return target
     has_feature = target.cpu in _BF16_CPUS.split()
-    if target.triple == HOST_TRIPLE and target.cpu == (host := this_cpu()).cpu != "generic":
+    if without_version(target.triple) == HOST_TRIPLE and target.cpu == (host := this_cpu()).cpu != "generic":
         has_feature = feature in host.features
     if not has_feature or not {"avx512bw", "neon"} & {*target.features}:
         cause = f"the precision bf16 needs the CPU feature {feature}, which {target.name}/{target.cpu} lacks"

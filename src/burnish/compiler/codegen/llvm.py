@@ -35,7 +35,8 @@ def emit_module(definitions: Sequence[Definition], target: Target) -> str:
     declarations = dict.fromkeys(line for each in definitions for line in each.declarations if line not in defined)
     bits = 8 * target.vector_bytes
     attributes = f'"tune-cpu"="{target.llvm_model}" "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
-    parts = [f'target triple = "{target.triple}"', *(each.text for each in definitions), "\n".join(declarations)]
+    triple = target.triple.partition(".")[0]  # LLVM knows nothing of glibc's versions
+    parts = [f'target triple = "{triple}"', *(each.text for each in definitions), "\n".join(declarations)]
     return "\n\n".join([*parts, f"attributes #0 = {{ noinline nounwind {attributes} }}\n"])
 
 

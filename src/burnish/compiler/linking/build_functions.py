@@ -87,6 +87,7 @@ class _UsersFunction:
 _NAMED: dict[str, Callable[[str], BuildFunction]] = {
     "default": lambda triple: SharedLibrary(find_toolchain(triple)),
     "tar": lambda _: Archive(),
+    "wheel": lambda triple: SharedLibrary(find_toolchain(triple)),  # `export_library` then packs the library
     "ndk": lambda triple: SharedLibrary(ndk_toolchain(triple)),
 }
 

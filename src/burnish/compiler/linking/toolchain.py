@@ -104,6 +104,11 @@ def find_toolchain(triple: str) -> Toolchain:
     if is_android(triple):
         return ndk_toolchain(triple)
     architecture, *_, environment = triple.split("-")
+    has_zig, zig = importlib.util.find_spec("ziglang"), (*_ZIG, "-target", f"{architecture}-linux-{environment}")
+    if environment.startswith("gnu."):  # Any other compiler links against the glibc that it has.
+        if not has_zig:
+            raise BuildError(f"linking for {triple} needs ziglang", fix="`pip install ziglang`")
+        return _zig_toolchain(zig)
     if chosen := _from_environment():
         machine = _triple_of(chosen)
         # Debian's musl-gcc is a wrapper, and reports glibc.
@@ -119,8 +124,8 @@ def find_toolchain(triple: str) -> Toolchain:
         for name in ("cc", "gcc", "clang"):
             if path := shutil.which(name):
                 return _for_baseline((os.path.abspath(path),), architecture)
-    if importlib.util.find_spec("ziglang"):
-        return _zig_toolchain((*_ZIG, "-target", f"{architecture}-linux-{environment}"))
+    if has_zig:
+        return _zig_toolchain(zig)
     others = "install gcc or clang" if triple == HOST_TRIPLE else "set $CC to a cross compiler"
     raise BuildError(f"there is no C compiler for {triple} to link with", fix=f"`pip install ziglang`, or {others}")
 

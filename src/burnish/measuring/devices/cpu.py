@@ -11,7 +11,7 @@ from burnish.errors import OptionError
 from burnish.measuring.devices.cpu_names import cpu_name
 from burnish.measuring.devices.device_process import DeviceProcess
 from burnish.measuring.process import Reply, is_emulated
-from burnish.target import FEATURES, KIB, Target, find_target
+from burnish.target import FEATURES, KIB, Target, find_target, without_version
 from burnish.target.caches import data_caches
 from burnish.target.catalogue import EXTRAS, best_preset
 
@@ -69,7 +69,7 @@ class DeviceCpu:
 
     def incompatibility(self, triple: str, features: Collection[str]) -> str:
         """Return why code for this triple and these features cannot run there, or an empty string."""
-        if triple.rstrip("0123456789") != self.triple.rstrip("0123456789"):  # Android's may end in an API level
+        if without_version(triple) != without_version(self.triple):
             return f"is for {triple}, and the device is {self.triple}"
         lacking = [feature for feature in features if feature not in self.features]
         return f"needs CPU features that the device lacks: {' '.join(lacking)}" if lacking else ""
