@@ -4,7 +4,7 @@ SUITE_VENV ?= .venv-suite
 APPLICATIONS_VENV ?= .venv-applications
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-all lint applications benchmark benchmark-compile benchmark-tuning
+.PHONY: demo test test-all lint applications benchmark benchmark-compile benchmark-tuning benchmark-language
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/demo.py
@@ -35,8 +35,12 @@ benchmark-compile: $(SUITE_VENV)/.suite
 benchmark-tuning: $(SUITE_VENV)/.suite
 	$(SUITE_VENV)/bin/python benchmarks/tuning.py $(ARGS)
 
+# Installing its peers compiles llama.cpp for this CPU, which takes some minutes.
+benchmark-language: $(SUITE_VENV)/.language
+	$(SUITE_VENV)/bin/python benchmarks/language.py $(ARGS)
+
 # The stamp file is named after the extra that it installs.
-$(VENV)/.dev $(SUITE_VENV)/.suite: pyproject.toml
+$(VENV)/.dev $(SUITE_VENV)/.suite $(SUITE_VENV)/.language: pyproject.toml
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install -q -e ".[$(subst .,,$(@F))]"
 	touch $@

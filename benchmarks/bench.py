@@ -87,6 +87,20 @@ def with_means(rows: Iterator[Row], *columns: str) -> Iterator[Row]:
     yield {"Model": "geometric mean"} | {column: f"{mean:.2f}" for column, mean in means.items()}
 
 
+def print_machine() -> None:
+    cpu = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
+    print(f"burnish {burnish.__version__} on {cpu[0].partition(': ')[2] if cpu else 'this CPU'}")
+
+
+def print_table(title: str, rows: Iterator[Row]) -> None:
+    headings = []
+    for row in rows:
+        if not headings:
+            headings = list(row)
+            print(f"\n## {title}\n\n| {' | '.join(headings)} |\n|{'---|' * len(headings)}")
+        print(f"| {' | '.join(row.get(heading, '') for heading in headings)} |", flush=True)
+
+
 def main(description: str, *tables: Callable[[Bench], Iterator[Row]]) -> None:
     by_name = {table.__name__: table for table in tables}
     parser = argparse.ArgumentParser(description=description)
@@ -101,12 +115,6 @@ def main(description: str, *tables: Callable[[Bench], Iterator[Row]]) -> None:
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     bench = Bench(arguments.folder, arguments.threads, arguments.rounds, arguments.models, arguments.minutes)
-    cpu = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
-    print(f"burnish {burnish.__version__} on {cpu[0].partition(': ')[2] if cpu else 'this CPU'}")
+    print_machine()
     for table in arguments.tables:
-        headings = []
-        for row in by_name[table](bench):
-            if not headings:
-                headings = list(row)
-                print(f"\n## {table}\n\n| {' | '.join(headings)} |\n|{'---|' * len(headings)}")
-            print(f"| {' | '.join(row.get(heading, '') for heading in headings)} |", flush=True)
+        print_table(table, by_name[table](bench))
