@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -59,18 +60,22 @@ class Bench:
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as it:
 
             def generate(prompt: int, new: int) -> dict:
+                it.send_signal(signal.SIGCONT)
                 print(prompt, new, file=it.stdin, flush=True)
                 result = json.loads(it.stdout.readline() or "{}")
+                it.send_signal(signal.SIGSTOP)  # Its idle threads would spin while another engine is timed.
                 if len(result.get("arrivals", ())) != new:
                     raise SystemExit(f"{name} did not generate {new} tokens")
                 return result
 
-            yield generate
+            try:
+                yield generate
+            finally:
+                it.kill()
 
     def reads_per_second(self, size: int) -> float:
-        if not (program := self.folder / "read_memory").exists():
-            flags = ["-O2", "-march=native", "-pthread"]
-            subprocess.run(["cc", *flags, HERE / "read_memory.c", "-o", program], check=True)
+        program, flags = self.folder / "read_memory", ["-O2", "-march=native", "-pthread"]
+        subprocess.run(["cc", *flags, HERE / "read_memory.c", "-o", program], check=True)
         return float(subprocess.check_output([program.absolute(), str(size), str(self.threads)]))
 
     def race(self, model: Model, precision: str, files: dict[str, Path], prompts: tuple[int, ...]) -> Iterator[Row]:
@@ -84,12 +89,10 @@ class Bench:
                 prompt_rates, step_rates, memory_rates = defaultdict(list), defaultdict(list), []
                 for _ in range(self.rounds):
                     for name, generate in engines.items():
-                        time.sleep(0.2)  # for the last engine's threads to stop spinning
                         result = generate(length, NEW_TOKENS)
                         first, *_, last = result["arrivals"]
                         prompt_rates[name].append(length / (first - result["start"]))
                         step_rates[name].append((NEW_TOKENS - 1) / (last - first))
-                    time.sleep(0.2)
                     memory_rates.append(self.reads_per_second(size))
                 head, memory = {"Model": model.name, "Prompt": str(length)}, statistics.median(memory_rates)
                 share = statistics.median(step_rates["burnish"]) / memory

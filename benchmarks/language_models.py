@@ -35,7 +35,7 @@ class Model:
         return path
 
     def gguf(self) -> Path:
-        """Every matrix is in Q4_0, so that llama.cpp reads as few bytes as the others. Its default has more."""
+        """Every matrix has 4 bits, as in the ONNX file. By default llama.cpp would give the tied embedding more."""
         if not (path := self.folder / f"{self.name}-q4_0.gguf").exists():
             import llama_cpp
 
