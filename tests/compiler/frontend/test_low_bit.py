@@ -4,9 +4,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 from contrib_nodes import contrib_model
+from cross import CROSS_GCC, QEMU, build_example, emulated, printed, run_example
 from guarded import random_scheduler, run_guarded
 from models import assert_same, check, normal, parse, reference
 from onnx.helper import make_node
+from onnx.numpy_helper import from_array
 
 import burnish
 from burnish.target import find_target, runs_here
@@ -79,6 +81,27 @@ def test_extreme_codes_do_not_saturate_on_any_target(target):
     want = x @ (7 * np.repeat(np.frombuffer(scales.raw_data, np.float32).reshape(32, 2), 32, 1).T) + bias
     options = {"backends": "c"} if target == "c" else {"target": target if runs_here(find_target(target)) else "native"}
     assert_same(burnish.compile(model, **options).session().run(None, {"x": x}), [want])
+
+
+@emulated
+@pytest.mark.parametrize(("bits", "level"), [(4, 4), (2, 4), (8, 4), (4, 0)])
+@pytest.mark.parametrize(
+    ("target", "cpu"),
+    [("raspberry-pi-4", "cortex-a72"), ("graviton2,+dotprod", "cortex-a76"), ("graviton3,+i8mm", "max")],
+)
+def test_low_bit_products_on_arm(tmp_path, monkeypatch, target, cpu, bits, level):
+    """The example feeds ones and prints four results, so every element of the product is mixed into those."""
+    monkeypatch.setenv("CC", CROSS_GCC)
+    model, matrix, bias = low_bit_product([9], 96, 40, bits, zeros="packed", level=level)
+    graph, x, mix = model.graph, normal(9, 96), normal(9 * 40, 4) / 20
+    graph.input[0].name, graph.output[0].name = "ones", "mixed"
+    graph.initializer.extend([from_array(x, "values"), from_array(mix, "mix")])
+    graph.node.insert(0, make_node("Mul", ["ones", "values"], ["x"]))
+    graph.node.extend([make_node("Flatten", ["y"], ["row"], axis=0), make_node("MatMul", ["row", "mix"], ["mixed"])])
+    burnish.compile(model, target=target).export_library(tmp_path / "model.so")
+    build_example(tmp_path, [CROSS_GCC])
+    want = ((quantised_runs(x, 32) if level else x) @ matrix + bias).ravel() @ mix
+    assert_same(printed(run_example(tmp_path, *QEMU, "-cpu", cpu)), [np.float32(want)])
 
 
 @pytest.mark.parametrize("seed", range(3))
