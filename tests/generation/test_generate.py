@@ -4,8 +4,10 @@ from collections import Counter
 from functools import cache
 
 import numpy as np
+import onnxruntime
 import pytest
 from decoders import CONTEXT, VOCABULARY, decoder, reference_logits
+from dropin import finish_compiling
 from models import dense, encoder
 
 import burnish
@@ -57,6 +59,19 @@ def test_an_inference_session_stop_tokens_and_two_generations_at_once():
     first, second = (burnish.generate(session, each, max_new_tokens=20) for each in (prompt, prompt_of(9)))
     assert [token for token, _ in zip(first, second, strict=True)] == whole
     assert list(burnish.generate(session, prompt, max_new_tokens=0)) == []
+
+
+@pytest.mark.parametrize("fallback", [True, False])
+def test_a_session_of_the_drop_in_layer(fallback):
+    burnish.install(fallback=fallback)
+    try:
+        new = list(
+            burnish.generate(onnxruntime.InferenceSession(decoder(True).SerializeToString()), [4], max_new_tokens=5)
+        )
+        finish_compiling()
+    finally:
+        burnish.uninstall()
+    assert new == reference_logits(decoder(True), [4, *new[:4]]).argmax(1).tolist()
 
 
 def test_a_seed_repeats_the_draws():

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from burnish.compiler.frontend.content import read_content
-from burnish.errors import InputError, OptionError
+from burnish.errors import InputError, ModelError, OptionError
 from burnish.inference.binding import IOBinding
 from burnish.inference.cache.summary import Declaration
 from burnish.inference.deferred import DeferredSession
@@ -26,6 +26,7 @@ from burnish.inference.notices import warn
 from burnish.inference.session import InferenceSession
 from burnish.inference.settings import CPU_PROVIDER, Providers, SessionOptions, check_providers
 from burnish.inference.values import OrtValue, copy_into
+from burnish.runtime.session import Session
 from burnish.runtime.signature import DTYPE_CODES
 
 
@@ -50,6 +51,7 @@ class DropInSession(InferenceSession):
     _real: Onnxruntime | None = None  # None where burnish supplies the module
     _binding_class: type[IOBinding] = IOBinding
     _left_because: str | None = "onnxruntime made this session itself"  # until `__init__` says otherwise
+    _plain: InferenceSession | None = None  # of the same model, once `burnish.generate` needs it
     _sess: Any
 
     fallback_reason: Any = _Computed(lambda self: self._why_onnxruntime())
@@ -138,6 +140,18 @@ class DropInSession(InferenceSession):
             return super()._run_model(output_names, feed, run_options)
         except InputError as error:
             raise self._told_apart(error, feed) from error.__cause__
+
+    def _library_session(self) -> Session:
+        """onnxruntime cannot stand in here, so this waits for the compiler, unless the cache has the library."""
+        if self._left_because:
+            raise ModelError(f"the session is left to onnxruntime: {self._left_because}", fix="use `burnish.compile`")
+        if not isinstance(self._sess, Switch | _Postponed):
+            return super()._library_session()
+        if self._plain is None:
+            settings = read_session_options(self._sess_options_initial)
+            settings.optimized_model_filepath = ""
+            self._plain = InferenceSession(self._model_path or self._model_bytes or b"", settings)
+        return self._plain._library_session()
 
     def run_async(
         self, output_names: Any, input_feed: Feed, callback: Any, user_data: Any, run_options: Any = None
