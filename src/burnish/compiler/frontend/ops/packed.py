@@ -41,20 +41,23 @@ def dequantise_packed(node: Context, x: Tensor) -> Tensor:
         output = node.new_tensor(shape, body.dtype)
         return node.builder.fold(output, [Stage(output, axes, i, body, origins=(node.origin,))])
 
-    def decoded(step: int, part: Callable[[Parts], Expr]) -> Tensor:
-        """One part of every `step`th element of each block."""
+    def decoded(places: Shape, step: int, part: Callable[[Parts], Expr]) -> Tensor:
+        """One part of every `step`th element of each block, whose elements are arranged as `places`."""
         return define(
-            (blocks, kind.elements // step),
-            lambda i: part(kind.decode(Block(node, x, i[0] * kind.size), i[1] * step)),
+            (blocks, *places),
+            lambda i: part(kind.decode(Block(node, x, i[0] * kind.size), flatten(i[1:], places) * step)),
         )
 
-    codes, scales = decoded(1, lambda parts: cast(parts.code, UINT8)), decoded(kind.group, lambda parts: parts.scale)
+    # Eight elements in a row share most of their fields. With an axis for them, folding reads those only once.
+    octets, groups = (kind.elements // 8, 8), (kind.elements // kind.group,)
+    codes = decoded(octets, 1, lambda parts: cast(parts.code, UINT8))
+    scales = decoded(groups, kind.group, lambda parts: parts.scale)
     has_offsets = isinstance(kind.decode(Block(node, x, 0), 0).offset, Expr)
-    offsets = decoded(kind.group, lambda parts: as_expr(parts.offset, FLOAT32)) if has_offsets else None
+    offsets = decoded(groups, kind.group, lambda parts: as_expr(parts.offset, FLOAT32)) if has_offsets else None
 
     def element(i: Shape) -> Expr:
         block, j = flatten(i, shape) // kind.elements, i[-1] % kind.elements
-        code, group = cast(codes[block, j], INT32), (block, j // kind.group)
+        code, group = cast(codes[block, j // 8, j % 8], INT32), (block, j // kind.group)
         value = scales[group] * (codebook_entry(codebook, code) if codebook else cast(code - kind.zero, FLOAT32))
         return cast(value if offsets is None else value + offsets[group], dtype)
 
