@@ -4,6 +4,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -18,7 +19,7 @@ from burnish.runtime.library import LibraryFile
 from burnish.runtime.manifest import Manifest
 from burnish.runtime.session import Session
 from burnish.runtime.signature import TensorInfo
-from burnish.target import is_android
+from burnish.target import is_android, system_of
 
 if TYPE_CHECKING:
     from burnish.compiler.linking.build_functions import BuildFunctionLike
@@ -181,18 +182,35 @@ class CompiledModel:
         code = self._store.code
         if code is None and build_func != "default":
             raise OptionError("a loaded library is linked already", fix="compile the model, and export that")
-        with (
-            progress.reporting(),
-            replacing(library) as library_draft,
-            replacing(library.with_suffix(".h")) as header_draft,
-        ):
+        with progress.reporting(), ExitStack() as drafts:
+            library_draft = drafts.enter_context(replacing(library))
+            for side_path, content in _side_files(contents.manifest, code, library, build_func).items():
+                drafts.enter_context(replacing(side_path)).write_bytes(content)
             # An Android library is linked anew, because its soname must be the file's name.
             if code is None or (build_func == "default" and not is_android(contents.manifest.triple)):
                 contents.write_library(library_draft)
             else:
                 code.link(contents.stream_constants(), library_draft, build_func, library.name)
-            header_draft.write_text(code.header(build_func) if code else header_text(contents.manifest))
         return library
+
+
+def _side_files(
+    manifest: Manifest, code: "LibraryCode | None", library: Path, build_func: "BuildFunctionLike"
+) -> dict[Path, bytes]:
+    """The files that go beside a library, such as its header."""
+    if system_of(manifest.triple) in ("Linux", "Android"):
+        return {library.with_suffix(".h"): (code.header(build_func) if code else header_text(manifest)).encode()}
+    from burnish.compiler.linking.platforms import other_platform
+
+    platform = other_platform(manifest.triple)
+    assert platform
+    files = {library.with_suffix(suffix): text for suffix, text in platform.side_files(manifest, library.name).items()}
+    if library in files:
+        raise OptionError(f"a library cannot be named {str(library)!r}", fix="a file beside it needs that name")
+    for path in files:
+        if path.suffix != ".lib" and not may_replace_header(path):
+            raise BuildError("burnish did not write it", where=f"will not replace {path}", fix="choose another name")
+    return files
 
 
 def check_export(library: Path, build_func: "BuildFunctionLike") -> None:

@@ -81,6 +81,7 @@ NEEDS = {
         "allow unprivileged user namespaces, so that `unshare -rmn true` works",
         is_installable=False,
     ),
+    "node": _programs("node", "nodejs"),
     "qemu": _programs("qemu-aarch64 qemu-x86_64", "qemu-user"),
     "ray": Need(lambda: importlib.util.find_spec("ray"), 'pip install ".[cluster]"'),
     "sanitisers": Need(_has_sanitisers, "install the C compiler's ASan, UBSan and TSan, and allow `setarch -R true`"),
@@ -92,6 +93,7 @@ NEEDS = {
     "strace": _programs("strace"),
     "tcc": _programs("tcc"),
     "toybox": _programs("toybox"),
+    "wine": _programs("/usr/lib/wine/wine64 wineserver", "wine wine64"),
     "x86-64": Need(lambda: platform.machine() == "x86_64", "use an x86-64 machine", is_installable=False),
 }
 

@@ -69,7 +69,7 @@ def compile_command(
         with progress.reporting() as report:
             compiled = CompiledModel(compile_model(model, options, target=target))
             written = compiled.export_library(output, build_func)
-    _print_summary(compiled, written, build_func != "wheel", time.perf_counter() - start)
+    _print_summary(compiled, written, build_func, time.perf_counter() - start)
     if timings:
         for name, seconds in [*report.seconds.items(), ("all passes", sum(report.seconds.values()))]:
             print(f"{name:<10} {seconds:8.3f} s")
@@ -94,10 +94,11 @@ def _tuned(
         yield replace(options, records=(record_file, *options.records)), report.tuned_for
 
 
-def _print_summary(compiled: CompiledModel, output: Path, has_header: bool, seconds: float) -> None:
+def _print_summary(compiled: CompiledModel, output: Path, build_func: str, seconds: float) -> None:
     manifest = manifest_of(compiled)
     print(reports.schedule_sources(manifest), file=sys.stderr)
     kernels = "1 kernel" if len(manifest.kernels) == 1 else f"{len(manifest.kernels)} kernels"
     details = f"{kernels} for {manifest.target}, {output.stat().st_size / 1e6:.1f} MB, {seconds:.1f} s"
-    files = f"{output} and {output.with_suffix('.h')}" if has_header else output
+    companion = output.with_suffix(".mjs" if manifest.architecture == "wasm32" else ".h")
+    files = output if build_func == "wheel" else f"{output} and {companion}"
     print(f"wrote {files}: {details}", file=sys.stderr)

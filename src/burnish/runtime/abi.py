@@ -19,7 +19,7 @@ from burnish.errors import (
 )
 from burnish.runtime.library import LibraryFile
 from burnish.runtime.loader import load_library, unload_with
-from burnish.target.description import is_android
+from burnish.target.description import system_of
 
 # By the status codes in c/burnish.h.
 _ERRORS: dict[int, type[BurnishError]] = dict(
@@ -56,9 +56,10 @@ class NativeLibrary:
     def __init__(self, file: LibraryFile) -> None:
         manifest = file.manifest
         self.manifest = manifest
-        if is_android(manifest.triple):
-            fix = "run it with `--device adb://SERIAL`, or compile the model for this machine"
-            raise LibraryError("it was built for Android, and this machine runs Linux", where=file.where, fix=fix)
+        if (system := system_of(manifest.triple)) != "Linux":
+            fix = "run it with `--device adb://SERIAL`, or " if system == "Android" else ""
+            cause = f"it was built for {system}, and this machine runs Linux"
+            raise LibraryError(cause, where=file.where, fix=f"{fix}compile the model for this machine")
         if manifest.architecture != platform.machine():
             cause = f"it was built for {manifest.architecture}, and this machine is {platform.machine()}"
             raise LibraryError(cause, where=file.where, fix="compile the model for this machine")

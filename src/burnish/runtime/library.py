@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 
 from burnish.errors import LibraryError
 from burnish.files import make_executable
-from burnish.runtime.elf import find_sections
+from burnish.runtime.containers import find_sections
 from burnish.runtime.manifest import (
-    CONSTANTS_ALIGNMENT,
     CONSTANTS_SECTION,
     DATA_SECTION,
     MANIFEST_SECTION,
@@ -43,16 +42,11 @@ class LibraryFile:
         except OSError as error:
             raise LibraryError(error.strerror or str(error), where=f"cannot read {where}") from error
         places = find_sections(self.content, where)
-        for name in places.keys() & {CONSTANTS_SECTION, DATA_SECTION}:
-            # A linker may start these sections with padding. Their contents begin at the first aligned offset.
-            padding = -places[name].start % CONSTANTS_ALIGNMENT
-            places[name] = slice(places[name].start + padding, places[name].stop)
         self.sections = {name: self.content[place] for name, place in places.items()}
         if MANIFEST_SECTION not in self.sections:
             raise LibraryError("it is not a burnish library", where=where, fix="make one with `burnish compile`")
         self.manifest = Manifest.decode(bytes(self.sections[MANIFEST_SECTION]), where)
-        needed = max((entry.offset + entry.bytes for entry in self.manifest.constants), default=0)
-        if len(self.sections.get(CONSTANTS_SECTION, b"")) < needed:
+        if len(self.sections.get(CONSTANTS_SECTION, b"")) < self.manifest.weight_bytes:
             raise LibraryError("its weights are truncated", where=where, fix="copy or compile it again")
 
     def read_constants(self) -> list[NDArray[np.generic]]:

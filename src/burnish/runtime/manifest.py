@@ -1,4 +1,4 @@
-"""A library's description of itself, stored as JSON in an ELF section. docs/architecture.md describes the format."""
+"""A library's description of itself, stored as JSON in a section. docs/architecture.md describes the format."""
 
 import json
 import math
@@ -77,6 +77,10 @@ class Manifest:
     constants: list[ConstantInfo]
     modules: list[ModuleInfo]  # the root is the last
     nodes: list[NodeInfo]  # none if `native` was the only back end
+
+    @property
+    def weight_bytes(self) -> int:
+        return max((entry.offset + entry.bytes for entry in self.constants), default=0)
 
     def encode(self) -> bytes:
         return json.dumps({"format": FORMAT_VERSION, **asdict(self)}, default=str).encode()

@@ -9,6 +9,7 @@ from burnish.target.description import (
     OLDEST_GLIBC,
     Target,
     is_android,
+    system_of,
     without_version,
 )
 from burnish.target.host import HOST_TRIPLE, runs_here
@@ -25,6 +26,7 @@ __all__ = [
     "find_target",
     "is_android",
     "runs_here",
+    "system_of",
     "usable_cores",
     "without_version",
 ]

@@ -22,6 +22,7 @@ PRESETS = {
         Target("x86-64-v4", "x86_64", _V4, 64, 32, l2_bytes=1024 * KIB),
         Target("aarch64-android", "aarch64", ("neon",), 16, 32, l2_bytes=256 * KIB, environment="android"),
         Target("aarch64-linux", "aarch64", ("neon",), 16, 32, l1_bytes=64 * KIB),
+        Target("wasm32", "wasm32", ("simd128",), 16, 16, environment="wasi"),
     )
 }
 

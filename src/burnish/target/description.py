@@ -39,7 +39,10 @@ FEATURES: dict[str, dict[str, tuple[str, ...]]] = {
         "sve": ("fullfp16",),
         "sve2": ("sve",),
     },
+    "wasm32": {"simd128": (), "relaxed-simd": ("simd128",)},  # It is the engine that checks these.
 }
+
+_OTHER_SYSTEMS = {"windows": "windows-gnu", "wasi": "wasi"}  # how a triple ends, by environment
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,12 +58,13 @@ class Target:
     l2_bytes: int = 512 * KIB
     cpu: str = "generic"  # Any name that a machine reports, so it is never passed to LLVM.
     threads: int = 1
-    environment: str = "gnu"  # or "musl" or "android". "gnu.2.17" and "android29" name the oldest version to run on.
+    environment: str = "gnu"  # or "musl", "android", "windows" or "wasi"; or with a version, "gnu.2.17" or "android29"
     llvm_model: str = "generic"  # The CPU for LLVM's instruction scheduling, always one from catalogue.py.
 
     @property
     def triple(self) -> str:
-        return f"{self.architecture}-unknown-linux-{self.environment}"
+        system = _OTHER_SYSTEMS.get(self.environment, f"linux-{self.environment}")
+        return f"{self.architecture}-unknown-{system}"
 
     @property
     def has_memory_operands(self) -> bool:
@@ -90,6 +94,11 @@ class Target:
 def without_version(triple: str) -> str:
     """The triple without its glibc version or Android API level, which matter only to the linker."""
     return triple.rstrip(".0123456789")
+
+
+def system_of(triple: str) -> str:
+    names = {"-android": "Android", "-windows": "Windows", "-wasi": "WebAssembly"}
+    return next((name for word, name in names.items() if word in triple), "Linux")
 
 
 def is_android(triple: str) -> bool:

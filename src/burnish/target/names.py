@@ -17,8 +17,12 @@ from burnish.target.host import native_target
 _TRIPLE = re.compile(
     r"(x86_64|aarch64|arm64)(?:-[a-z]\w*)?-linux(?:-(gnu(?:\.(\d+)\.(\d+))?|musl|android(?:[1-9][0-9])?))?"
 )
-_TRIPLES = [f"{architecture}-linux-{libc}" for architecture in FEATURES for libc in ("gnu", "musl", "android")]
-_MANDATORY_FEATURES = {"x86_64": ("sse", "sse2"), "aarch64": ("fp-armv8", "neon")}  # the calling conventions need them
+_TRIPLES = [
+    f"{architecture}-linux-{libc}" for architecture in ("x86_64", "aarch64") for libc in ("gnu", "musl", "android")
+]
+_WINDOWS = re.compile(r"x86_64(?:-[a-z]\w*)?-windows(?:-gnu|-msvc)?")  # One DLL serves both compilers.
+# The calling conventions, or the kernels, need these.
+_MANDATORY_FEATURES = {"x86_64": ("sse", "sse2"), "aarch64": ("fp-armv8", "neon"), "wasm32": ("simd128",)}
 _EXAMPLE = "aarch64-linux-gnu,cortex-a76,+dotprod"
 
 
@@ -29,6 +33,10 @@ def find_target(name: str, threads: int | None = None) -> Target:
         target = _with_cpu(target, rest.pop(0))
     for change in rest:
         target = with_features(target, _changed_features(target, change), target.environment)
+    if target.architecture == "wasm32":
+        if threads not in (None, 1):
+            raise OptionError(f"WebAssembly runs on one thread, not on {threads}", fix="leave out the thread count")
+        threads = 1
     return replace(target, threads=threads or usable_cores())
 
 
@@ -43,16 +51,18 @@ def _parse_base(word: str) -> Target:
             fix = "name a version from {}.{} on".format(*OLDEST_GLIBC)
             raise OptionError(f"burnish cannot link for glibc {triple[3]}.{triple[4]}", fix=fix)
         return best_preset(architecture, _MANDATORY_FEATURES[architecture], triple[2] or "gnu")
+    if _WINDOWS.fullmatch(word):
+        return replace(PRESETS["x86-64"], environment="windows")
     if re.search(r"[\s:+=]", word):
         fix = f"put commas between a triple, its CPU and each feature, as in {_EXAMPLE}"
-    elif re.match(r"(arm(?!64)|thumb|i[3-6]86|riscv|powerpc|wasm)\w*-|.*-(darwin|macos|ios|windows)", word):
-        fix = "burnish makes code for x86_64 and aarch64, on Linux and Android"
+    elif re.match(r"(arm(?!64)|thumb|i[3-6]86|riscv|powerpc|wasm64)\w*-|.*-(darwin|macos|ios|windows)", word):
+        fix = "burnish makes code for x86_64 and aarch64 on Linux and Android, for x86_64-windows, and for wasm32"
     else:
         vendors = (triple.replace("-", "-unknown-", 1) for triple in _TRIPLES)
         fix = _suggest(
             word.replace("arm64", "aarch64").replace("amd64", "x86-64"),
             ["native", *PRESETS, *PRODUCTS],
-            [*CPUS, *_TRIPLES, *vendors],
+            [*CPUS, *_TRIPLES, *vendors, "x86_64-windows"],
         )
     raise OptionError(f"there is no target {word!r}", fix=fix)
 
@@ -60,7 +70,7 @@ def _parse_base(word: str) -> Target:
 def _with_cpu(target: Target, word: str) -> Target:
     """Switch to the named CPU and its features. As in LLVM, x86-64-v2 and the like count as CPUs."""
     levels = {name: preset for name, preset in PRESETS.items() if name.startswith("x86-64")}
-    known = {"generic": best_preset(target.architecture, target.features)} | levels | CPUS
+    known = {"generic": best_preset(target.architecture, target.features, target.environment)} | levels | CPUS
     cpu = known.get(word)
     if cpu is None:
         fitting = [name for name, each in known.items() if each.architecture == target.architecture]

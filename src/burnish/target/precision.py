@@ -20,7 +20,7 @@ def at_precision(target: Target, precision: str) -> Target:
     """Add the feature that `precision` needs. Only a library that uses it should require it of a machine."""
     if precision not in PRECISIONS:
         raise OptionError(f"there is no precision {precision!r}", fix=suggest(str(precision), PRECISIONS))
-    feature = _BF16_FEATURES[target.architecture]
+    feature = _BF16_FEATURES.get(target.architecture, "bf16")
     if precision == "float32" or feature in target.features:
         return target
     has_feature = target.cpu in _BF16_CPUS.split()

@@ -14,6 +14,7 @@ from burnish.compiler.ir.index import is_late
 from burnish.compiler.ir.program import Kernel
 from burnish.compiler.linking.bundle import Bundle, LibraryCode
 from burnish.compiler.linking.modules import Module, ModuleTree
+from burnish.compiler.linking.platforms import other_platform
 from burnish.compiler.linking.relocatable import rename_symbols
 from burnish.compiler.linking.rows import nest_steps
 from burnish.compiler.linking.tables import program_tables
@@ -62,9 +63,11 @@ def _native_code(
         named = []
         for symbol, definitions in zip(executable.symbols(kernel), executable.code[kernel].definitions, strict=True):
             for definition in definitions:
-                objects.append(
-                    rename_symbols(compiler.result(emit_module([definition], target)), PLACEHOLDER_SYMBOL, symbol)
-                )
+                content = compiler.result(emit_module([definition], target))
+                if other_platform(target.triple):  # the symbol is as long as the placeholder, so nothing moves
+                    objects.append(content.replace(PLACEHOLDER_SYMBOL.encode(), symbol.encode()))
+                else:
+                    objects.append(rename_symbols(content, PLACEHOLDER_SYMBOL, symbol))
                 named.append(definition.renamed(PLACEHOLDER_SYMBOL, symbol))
         sources[executable.kernel_names[kernel]] = emit_module(named, target)
     return objects, sources

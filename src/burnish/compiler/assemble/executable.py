@@ -1,5 +1,6 @@
 """A model on its way from kernels to a library. Each pass fills in the fields that are listed under its name."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ from burnish.compiler.ir.program import Kernel, Program, Recipe
 from burnish.compiler.ir.steps import Place, Step
 from burnish.compiler.linking.constants import ConstantTable
 from burnish.compiler.linking.modules import Module
+from burnish.compiler.linking.platforms import other_platform
 from burnish.compiler.schedule.plans import Interface, Plan
 from burnish.target import Target
 
@@ -54,7 +56,10 @@ class Executable:
         return [name] if count == 1 else [f"{name}_{number}" for number in range(count)]
 
     def symbols(self, kernel: Kernel) -> list[str]:
-        return [f"{self.name}_{name}" for name in self.function_names(kernel)]
+        names = self.function_names(kernel)
+        if other_platform(self.target.triple):  # Its symbols are stripped, and only need to replace the placeholder.
+            return [f"k{hashlib.sha256(name.encode()).hexdigest()}"[: len(PLACEHOLDER_SYMBOL)] for name in names]
+        return [f"{self.name}_{name}" for name in names]
 
     def loops_text(self, kernel: Kernel) -> str:
         pairs = zip(self.code[kernel].loops, self.function_names(kernel), strict=True)

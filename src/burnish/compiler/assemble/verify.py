@@ -9,6 +9,7 @@ from burnish.compiler.ir.index import nominal, size_at
 from burnish.compiler.ir.steps import Place
 from burnish.compiler.ir.verify import require, verify_function
 from burnish.compiler.linking.bundle import Bundle
+from burnish.compiler.linking.platforms import other_platform
 from burnish.compiler.linking.relocatable import defined_symbols
 from burnish.runtime.library import LibraryFile
 from burnish.target import CACHE_LINE_BYTES
@@ -74,6 +75,8 @@ def verify_memory(executable: Executable) -> None:
 
 def verify_bundle(bundle: Bundle) -> None:
     """Every function that a step calls is defined, by an object or by C."""
+    if other_platform(bundle.manifest.triple):  # Its objects are not ELF, so this is left to the linker.
+        return
     modules = bundle.code.modules
     defined = {
         name for each in modules if each.kind == "native" for code in each.objects for name in defined_symbols(code)

@@ -13,7 +13,7 @@ from typing import Any
 from llvmlite import binding
 
 _llvm = threading.Lock()
-_BASELINE_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
+_BASELINE_CPUS = {"x86_64": "x86-64", "aarch64": "generic", "wasm32": "generic"}
 
 
 @contextmanager
@@ -26,7 +26,7 @@ def _optimised(source: str, architecture: str, features: Sequence[str]) -> Itera
             cpu=_BASELINE_CPUS[architecture],
             features=",".join(f"+{feature}" for feature in features),
             opt=2,
-            reloc="pic",
+            reloc="static" if architecture == "wasm32" else "pic",
             codemodel="small",
         )
         module.data_layout = str(machine.target_data)

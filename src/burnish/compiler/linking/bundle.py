@@ -28,18 +28,18 @@ from burnish.compiler.linking.link_inputs import (
     write_module_objects,
 )
 from burnish.compiler.linking.modules import Module
+from burnish.compiler.linking.platforms import other_platform
+from burnish.compiler.linking.platforms.base import Link, Platform
 from burnish.compiler.linking.rows import StepRow
 from burnish.compiler.linking.source_bundle import bundle_header, write_source_bundle
 from burnish.compiler.linking.splicing import FILLER_BYTE, Skeleton, as_skeleton
 from burnish.compiler.linking.tables import ProgramTables
 from burnish.compiler.linking.toolchain import C_FLAGS, Toolchain, find_toolchain
-from burnish.errors import BuildError
+from burnish.errors import BuildError, OptionError
 from burnish.files import make_executable, self_removing_folder
 from burnish.runtime.header import C_FOLDER, header_text
-from burnish.runtime.manifest import (
-    Manifest,
-)
-from burnish.target import is_android
+from burnish.runtime.manifest import Manifest
+from burnish.target import is_android, system_of
 
 _TABLE_FLAGS = (*C_FLAGS, "-O0", "-pipe")  # program.c is tables, and a little code that runs once per inference
 
@@ -69,8 +69,12 @@ class LibraryCode:
         A failure to write `path` is an OSError.
         """
         progress.begin("link")
-        function = find_build_function(build_func, self.manifest.triple)
         table = table_chunks(self.manifest.constants, arrays)
+        if platform := other_platform(self.manifest.triple):
+            self._check_for(platform, build_func)
+            self._link_for(platform, table, path)
+            return
+        function = find_build_function(build_func, self.manifest.triple)
         skeleton = self._link_skeleton(function.toolchain, file_name) if isinstance(function, SharedLibrary) else None
         if skeleton:  # the weights are streamed straight into the file, and the linker never sees them
             with path.open("wb") as file:
@@ -85,6 +89,31 @@ class LibraryCode:
             shutil.copyfile(output, path)
             if output.stat().st_mode & stat.S_IXUSR:
                 make_executable(path)
+
+    def _check_for(self, platform: Platform, build_func: BuildFunctionLike) -> None:
+        system, weights = system_of(self.manifest.triple), self.manifest.weight_bytes
+        if build_func != "default":
+            raise OptionError(f"a library for {system} takes no build function", fix="leave it out")
+        if kinds := [module.kind for module in self.modules if module.kind != "native"]:
+            raise OptionError(f"a library for {system} cannot hold the back end {kinds[0]!r}", fix="leave it out")
+        for what, size, limit in [
+            ("weights", weights, platform.most_weight_bytes),
+            ("weights and tensors", weights + (self.tables.memory_bytes or 0), platform.most_memory_bytes),
+        ]:
+            if size > limit:
+                cause = f"the model's {what} take {size / 1e9:.2f} GB, and {system} allows {limit / 1e9:.2f} GB"
+                raise BuildError(cause, fix="quantise the model, or split it")
+
+    def _link_for(self, platform: Platform, table: Chunks, path: Path) -> None:
+        toolchain = find_toolchain(self.manifest.triple)
+        with self_removing_folder() as folder:
+            with _writing_in(folder):
+                source = program_source(self.manifest, self.kernel_symbols, self.tables)
+                (folder / "program.c").write_text(source, encoding="utf-8")
+                objects = link_arguments(write_module_objects(self.modules, toolchain, folder))
+                arguments = [*_TABLE_FLAGS, "-O1", "program.c", *objects, str(toolchain.runtime_object(folder))]
+            sections = data_sections(self.manifest, self.modules, self.sources, table)
+            platform.link(Link(self.manifest, toolchain, folder, arguments, sections), path)
 
     def _link_skeleton(self, toolchain: Toolchain, file_name: str) -> Skeleton | None:
         """Link everything but the weights, with a linker script that lets them be spliced in afterwards.

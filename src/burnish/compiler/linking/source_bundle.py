@@ -27,8 +27,7 @@ def _included_bytes(section: str, symbol: str, file: str) -> str:
 
 def bundle_header(manifest: Manifest, tables: ProgramTables) -> str:
     name = manifest.name
-    end_of_constants = max((entry.offset + entry.bytes for entry in manifest.constants), default=0)
-    weight_bytes = end_of_constants + 1  # The table ends with a spare byte, so that it is never empty.
+    weight_bytes = manifest.weight_bytes + 1  # The table ends with a spare byte, so that it is never empty.
     sizes = [f"#define {name}_WEIGHT_BYTES {weight_bytes}"]
     if tables.memory_bytes is not None:
         sizes.append(f"#define {name}_MEMORY_BYTES {tables.memory_bytes} /* no dimension is free */")

@@ -14,7 +14,7 @@ from burnish.files import replacing
 from burnish.runtime.library import LibraryFile
 from burnish.runtime.loader import needed_glibc
 from burnish.runtime.manifest import Manifest
-from burnish.target import OLDEST_GLIBC, is_android
+from burnish.target import OLDEST_GLIBC, system_of
 from burnish.version import __version__
 
 _SOURCES = Path(__file__).parents[2]  # the package burnish
@@ -43,8 +43,8 @@ class WheelName:
 
 
 def check_wheel_contents(manifest: Manifest) -> None:
-    if is_android(manifest.triple):
-        raise OptionError("a wheel is for Linux, and the target is Android", fix="put the library in the app")
+    if (system := system_of(manifest.triple)) != "Linux":
+        raise OptionError(f"a wheel is for Linux, and the target is {system}", fix="leave out the build function")
     if libraries := sorted({name for module in manifest.modules for name in module.libraries}):
         cause = f"a wheel holds one library, and this one needs {', '.join(libraries)}"
         raise OptionError(cause, fix="compile it without that back end")

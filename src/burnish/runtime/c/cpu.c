@@ -49,6 +49,10 @@ static bool has_feature(const char *name) {
     return false;
 }
 
+#elif defined(__wasm__)
+
+static bool has_feature(const char *name) { return name; } /* an engine refuses a module that it cannot run */
+
 #else
 #include <sys/auxv.h>
 

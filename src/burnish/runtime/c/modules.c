@@ -1,14 +1,12 @@
 /* The modules of external back ends: each is initialised once, and its regions are called with their tensors. */
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
-static pthread_mutex_t modules_lock = PTHREAD_MUTEX_INITIALIZER;
+static os_mutex modules_lock = OS_MUTEX_INITIALIZER;
 static atomic_int open_sessions;
 
-static void lock_modules(void) { pthread_mutex_lock(&modules_lock); }
-static void unlock_modules(void) { pthread_mutex_unlock(&modules_lock); }
-static void guard_against_fork(void) { pthread_atfork(lock_modules, unlock_modules, unlock_modules); }
+static void lock_modules(void) { os_mutex_lock(&modules_lock); }
+static void unlock_modules(void) { os_mutex_unlock(&modules_lock); }
 
 /* Turns the status and message (`own`) of a module's function into those for the library's caller. */
 static int32_t module_status(const brt_module *module, int32_t status, burnish_error *own, burnish_error *error) {
@@ -20,9 +18,9 @@ static int32_t module_status(const brt_module *module, int32_t status, burnish_e
 
 /* Initialises every module that is not ready yet. One that fails is tried again by the next call. */
 int32_t brt_init(const brt_program *program, burnish_error *error) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    static atomic_bool guards_against_fork;
     if (!program->module_count) return BURNISH_OK;
-    pthread_once(&once, guard_against_fork);
+    if (!atomic_exchange(&guards_against_fork, true)) os_around_fork(lock_modules, unlock_modules);
     lock_modules();
     int32_t status = BURNISH_OK;
     for (brt_module *module = program->modules; !status && module < program->modules + program->module_count; module++) {

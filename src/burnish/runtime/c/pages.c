@@ -1,10 +1,9 @@
 /* Blocks of memory that a session keeps from one run to the next. */
 #include <inttypes.h>
-#include <sys/mman.h>
 
 enum { PAGE = 4096, HUGE_PAGE = 2 << 20 };
 
-/* Memory from mmap. Unlike malloc's, it returns to the operating system when it is freed, and can use huge pages. */
+/* Memory straight from the operating system. Unlike malloc's, it returns there when it is freed, and can use huge pages. */
 typedef struct {
     char *data; /* aligned, within the mapping */
     int64_t bytes;
@@ -15,7 +14,7 @@ typedef struct {
 /* `mapping` is cleared first and set last, since another thread may fork at any moment. */
 static void release(pages *pages) {
     void *mapping = __atomic_exchange_n(&pages->mapping, NULL, __ATOMIC_SEQ_CST);
-    if (mapping) munmap(mapping, pages->mapped_bytes);
+    if (mapping) os_unmap(mapping, pages->mapped_bytes);
     memset(pages, 0, sizeof *pages);
 }
 
@@ -25,14 +24,14 @@ static int32_t reserve(pages *pages, int64_t bytes, burnish_error *error) {
     release(pages);
     size_t alignment = bytes >= HUGE_PAGE / 2 ? HUGE_PAGE : PAGE;
     size_t usable = ((size_t)bytes + alignment - 1) / alignment * alignment;
-    void *mapping = mmap(NULL, usable + alignment, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (mapping == MAP_FAILED)
+    void *mapping = (uint64_t)bytes < SIZE_MAX - 2 * HUGE_PAGE ? os_map(usable + alignment) : NULL;
+    if (!mapping)
         return fail(error, BURNISH_NO_RESOURCES, "cannot allocate %" PRId64 " bytes of memory for these shapes", bytes);
     pages->mapped_bytes = usable + alignment;
     pages->data = (char *)mapping + -(uintptr_t)mapping % alignment;
     pages->bytes = (int64_t)usable;
     __atomic_store_n(&pages->mapping, mapping, __ATOMIC_SEQ_CST);
-    if (alignment == HUGE_PAGE) madvise(pages->data, usable, MADV_HUGEPAGE);
+    if (alignment == HUGE_PAGE) os_prefer_huge_pages(pages->data, usable);
     return BURNISH_OK;
 }
 

@@ -6,13 +6,9 @@
  *
  * A share's two ends must fit in one atomic word, so they count units. A unit is one task, unless the kernel has 2^31
  * tasks or more. */
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
-#include <stdbool.h>
-#include <stdlib.h>
-#include <time.h>
+
+#include "os.h"
 
 enum {
     LINE_PAIR = 128,      /* CPUs fetch cache lines in pairs */
@@ -41,7 +37,7 @@ typedef struct pool pool;
 typedef struct {
     _Alignas(LINE_PAIR) _Atomic uint64_t share; /* the units not yet claimed: begin << 32 | end */
     pool *pool;
-    pthread_t thread;
+    os_thread thread;
 } pool_worker;
 
 struct pool {
@@ -56,26 +52,20 @@ struct pool {
     _Alignas(LINE_PAIR) atomic_bool running;
     atomic_bool stopping;
     atomic_int sleepers;
-    pthread_mutex_t mutex;
-    pthread_cond_t wake;
+    os_mutex mutex;
+    os_condition wake;
     pool_worker workers[]; /* the first is the calling thread */
 };
-
-static int64_t now_ns(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
-}
 
 /* One iteration of a spin-wait. Every so often it yields the core, and then returns true. */
 static bool spin_once(unsigned *turns) {
     if (++*turns % SPINS_PER_YIELD == 0) {
-        sched_yield();
+        os_yield();
         return true;
     }
 #if defined(__x86_64__)
     __builtin_ia32_pause();
-#else
+#elif defined(__aarch64__)
     __asm__ volatile("isb");
 #endif
     return false;
@@ -91,7 +81,7 @@ static uint64_t swap_float_mode(uint64_t mode) {
     __builtin_ia32_ldmxcsr((unsigned)mode);
     return before;
 }
-#else
+#elif defined(__aarch64__)
 enum { DEFAULT_FLOAT_MODE = 0 };
 
 static uint64_t swap_float_mode(uint64_t mode) {
@@ -99,6 +89,10 @@ static uint64_t swap_float_mode(uint64_t mode) {
     __asm__ volatile("mrs %0, fpcr\n\tmsr fpcr, %1" : "=&r"(before) : "r"(mode));
     return before;
 }
+#else
+enum { DEFAULT_FLOAT_MODE = 0 };
+
+static uint64_t swap_float_mode(uint64_t mode) { return mode; } /* WebAssembly has no modes */
 #endif
 
 static bool has_work(pool_worker *worker) {
@@ -150,11 +144,11 @@ static void await_work(pool_worker *worker) {
         if (!spin_once(&turns)) continue;
         if (!since) since = now_ns();
         if (now_ns() - since < (atomic_load(&pool->running) ? LONGEST_WAIT_NS : LINGER_NS)) continue;
-        pthread_mutex_lock(&pool->mutex);
+        os_mutex_lock(&pool->mutex);
         atomic_fetch_add(&pool->sleepers, 1);
-        if (!has_work(worker) && !atomic_load(&pool->stopping)) pthread_cond_wait(&pool->wake, &pool->mutex);
+        if (!has_work(worker) && !atomic_load(&pool->stopping)) os_condition_wait(&pool->wake, &pool->mutex);
         atomic_fetch_sub(&pool->sleepers, 1);
-        pthread_mutex_unlock(&pool->mutex);
+        os_mutex_unlock(&pool->mutex);
         return;
     }
 }
@@ -171,9 +165,9 @@ static void *worker_main(void *argument) {
 }
 
 static void wake_sleepers(pool *pool) {
-    pthread_mutex_lock(&pool->mutex);
-    pthread_cond_broadcast(&pool->wake);
-    pthread_mutex_unlock(&pool->mutex);
+    os_mutex_lock(&pool->mutex);
+    os_condition_broadcast(&pool->wake);
+    os_mutex_unlock(&pool->mutex);
 }
 
 static void work_on_lent_thread(void *argument, int32_t thread) {
@@ -206,21 +200,21 @@ static pool_fault pool_run(pool *pool, pool_job job) {
 static void pool_destroy(pool *pool) {
     atomic_store(&pool->stopping, true);
     wake_sleepers(pool);
-    for (int i = 1; i < pool->started; i++) pthread_join(pool->workers[i].thread, NULL);
-    pthread_cond_destroy(&pool->wake);
-    pthread_mutex_destroy(&pool->mutex);
-    free(pool);
+    for (int i = 1; i < pool->started; i++) os_thread_join(&pool->workers[i].thread);
+    os_condition_destroy(&pool->wake);
+    os_mutex_destroy(&pool->mutex);
+    os_free(pool);
 }
 
 /* Makes a pool that starts no threads, and runs on those of `lent`. Returns NULL if memory ran out. */
 static pool *pool_borrow(int size, burnish_parallel *lent) {
-    void *memory;
     size_t bytes = sizeof(pool) + (size_t)size * sizeof(pool_worker);
-    if (posix_memalign(&memory, LINE_PAIR, bytes)) return NULL;
+    void *memory = os_aligned(LINE_PAIR, bytes);
+    if (!memory) return NULL;
     pool *pool = memset(memory, 0, bytes);
     pool->size = size;
-    pthread_mutex_init(&pool->mutex, NULL);
-    pthread_cond_init(&pool->wake, NULL);
+    os_mutex_init(&pool->mutex);
+    os_condition_init(&pool->wake);
     pool->lent = lent;
     return pool;
 }
@@ -229,15 +223,11 @@ static pool *pool_borrow(int size, burnish_parallel *lent) {
 static pool *pool_create(int size) {
     pool *pool = pool_borrow(size, NULL);
     if (!pool) return NULL;
-    sigset_t all, before; /* signals are for the program's own threads */
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
     for (pool->started = 1; pool->started < size; pool->started++) {
         pool_worker *worker = &pool->workers[pool->started];
         worker->pool = pool;
-        if (pthread_create(&worker->thread, NULL, worker_main, worker)) break;
+        if (!os_thread_start(&worker->thread, worker_main, worker)) break;
     }
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (pool->started == size) return pool;
     pool_destroy(pool);
     return NULL;

@@ -8,7 +8,9 @@
 
 #include "errors.c"
 
+#ifdef __linux__
 #include "cores.c"
+#endif
 #include "cpu.c"
 #include "pool.c"
 #include "shapes.c"

@@ -1,6 +1,5 @@
 /* A session: an arena and a pool of threads, with which to run a program's steps. */
 #include <inttypes.h>
-#include <unistd.h>
 
 enum { MOST_THREADS = 1024, POLL_NS = 50000000 };
 
@@ -21,8 +20,8 @@ typedef struct {
 struct burnish_session {
     run_state run; /* first, so that `call_step` can cast it to the session */
     int threads;
-    _Atomic pid_t process; /* the process that owns the lock and the pool; negated while it sets them up */
-    pthread_mutex_t lock;
+    atomic_int process; /* the process that owns the lock and the pool; negated while it sets them up */
+    os_mutex lock;
     pool *pool;
     pages arena, workspace; /* the workspace is lent to external regions, and to kernels whose scratch size is late */
     pages *buffers;
@@ -36,14 +35,14 @@ struct burnish_session {
 /* Makes the session usable in this process. Threads do not survive fork(), and one of them may have held the lock,
  * so a child needs a new lock and a new pool. */
 static void adopt(burnish_session *session) {
-    pid_t self = getpid(), owner;
+    int self = os_process(), owner;
     while ((owner = atomic_load(&session->process)) != self) {
         if (owner == -self || !atomic_compare_exchange_strong(&session->process, &owner, -self)) {
-            sched_yield();
+            os_yield();
             continue;
         }
-        pthread_mutex_init(&session->lock, NULL);
-        free(session->pool);
+        os_mutex_init(&session->lock);
+        os_free(session->pool);
         session->pool = NULL;
         session->seed = (now_ns() ^ (int64_t)self << 38 ^ (int64_t)(uintptr_t)session) & (((int64_t)1 << 60) - 1);
         atomic_store(&session->process, self);
@@ -124,11 +123,9 @@ static void swap_buffers(run_state *run, int64_t first, int64_t second) {
     swap_pages(&buffers[first], &buffers[second]);
 }
 
-/* Asks the caller whether to stop, if it is time to. The coarse clock costs a step next to nothing. */
+/* Asks the caller whether to stop, if it is time to. */
 static int32_t ask_if_due(watch *watch, burnish_error *error) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
-    int64_t now = time.tv_sec * (int64_t)1000000000 + time.tv_nsec;
+    int64_t now = coarse_now_ns();
     if (now < watch->due_ns) return BURNISH_OK;
     bool has_waited = watch->due_ns != 0;
     watch->due_ns = now + POLL_NS;
@@ -142,17 +139,12 @@ static int32_t poll_caller(run_state *run, burnish_error *error) {
 /* Waits for the session's lock. The run that holds it may never end, so this too can be cancelled. */
 static int32_t take_turn(burnish_session *session, watch *watch, burnish_error *error) {
     if (!watch->should_stop) {
-        pthread_mutex_lock(&session->lock);
+        os_mutex_lock(&session->lock);
         return BURNISH_OK;
     }
-    for (;;) {
-        struct timespec until;
-        clock_gettime(CLOCK_REALTIME, &until);
-        until.tv_sec += (until.tv_nsec + POLL_NS) / 1000000000;
-        until.tv_nsec = (until.tv_nsec + POLL_NS) % 1000000000;
-        if (!pthread_mutex_timedlock(&session->lock, &until)) return BURNISH_OK;
+    while (!os_mutex_lock_within(&session->lock, POLL_NS))
         if (ask_if_due(watch, error)) return BURNISH_CANCELLED;
-    }
+    return BURNISH_OK;
 }
 
 static void *lend_workspace(burnish_call *call, int64_t bytes) {
@@ -220,7 +212,7 @@ int32_t brt_run(burnish_session *session, const burnish_tensor *inputs, int32_t 
     if (take_turn(session, &watch, error)) return BURNISH_CANCELLED;
     session->watch = watch;
     int32_t status = run_locked(session, inputs, input_count, outputs, error);
-    pthread_mutex_unlock(&session->lock);
+    os_mutex_unlock(&session->lock);
     return status;
 }
 
@@ -262,7 +254,7 @@ int32_t brt_open(const brt_program *program, int32_t threads, burnish_session **
     if (!session) return fail(error, BURNISH_NO_RESOURCES, "out of memory");
     atomic_fetch_add(&open_sessions, 1);
     session->run = (run_state){.program = program, .constants = program->constants, .hooks = {call_step, make_room, swap_buffers}};
-    session->memory_bytes = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    session->memory_bytes = os_memory_bytes();
     session->threads = threads ? threads : program->threads ? program->threads : usable_cores();
     adopt(session);
     status = allocate_tables(session) ? start_threads(session, error) : fail(error, BURNISH_NO_RESOURCES, "out of memory");
@@ -292,7 +284,7 @@ void brt_close(burnish_session *session) {
     if (!session) return;
     adopt(session);
     if (session->pool) pool_destroy(session->pool);
-    pthread_mutex_destroy(&session->lock);
+    os_mutex_destroy(&session->lock);
     for (int i = 0; session->regions && i < session->run.program->region_count; i++) {
         burnish_free *close = session->run.program->regions[i].close;
         if (close && session->regions[i].call.state) close(session->regions[i].call.state);

@@ -1,0 +1,34 @@
+"""What the platforms beside Linux have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from burnish.compiler.linking.data_object import DataSection
+from burnish.compiler.linking.toolchain import Toolchain
+from burnish.runtime.manifest import Manifest
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    """A link that is ready to run in `folder`."""
+
+    manifest: Manifest
+    toolchain: Toolchain
+    folder: Path
+    arguments: Sequence[str]  # for the C compiler: its flags, program.c, the kernels and the runtime
+    sections: Sequence[DataSection]  # the manifest, the sources and the weights
+
+
+class Platform(ABC):
+    most_weight_bytes: int
+    most_memory_bytes: int  # for the weights and a session's tensors together
+
+    @abstractmethod
+    def link(self, link: Link, path: Path) -> None:
+        """Write the library to `path`."""
+
+    @abstractmethod
+    def side_files(self, manifest: Manifest, file_name: str) -> dict[str, bytes]:
+        """The files that go beside the library, by their suffixes."""

@@ -1,0 +1,31 @@
+/* os.h for WebAssembly. There is one thread, so locks do nothing. */
+typedef char os_mutex, os_condition, os_thread;
+#define OS_MUTEX_INITIALIZER 0
+
+__attribute__((import_module("host"), import_name("milliseconds"))) double host_milliseconds(void);
+
+static inline int64_t now_ns(void) { return (int64_t)(host_milliseconds() * 1e6); }
+static inline int64_t coarse_now_ns(void) { return now_ns(); }
+
+#define os_mutex_init(mutex) (void)(mutex)
+#define os_mutex_destroy(mutex) (void)(mutex)
+#define os_mutex_lock(mutex) (void)(mutex)
+#define os_mutex_unlock(mutex) (void)(mutex)
+#define os_mutex_lock_within(mutex, ns) true
+#define os_condition_init(condition) (void)(condition)
+#define os_condition_destroy(condition) (void)(condition)
+#define os_condition_wait(condition, mutex) (void)(condition)
+#define os_condition_broadcast(condition) (void)(condition)
+#define os_thread_start(thread, main, argument) ((void)(main), false)
+#define os_thread_join(thread) (void)(thread)
+#define os_yield() (void)0
+#define os_process() 1
+#define os_around_fork(before, after) (void)0
+
+static inline void *os_map(size_t bytes) { return calloc(bytes, 1); }
+static inline void os_unmap(void *mapping, size_t bytes) { (void)bytes, free(mapping); }
+static inline void os_prefer_huge_pages(void *start, size_t bytes) { (void)start, (void)bytes; }
+static inline void *os_aligned(size_t alignment, size_t bytes) { return aligned_alloc(alignment, bytes); }
+static inline void os_free(void *memory) { free(memory); }
+static inline int64_t os_memory_bytes(void) { return SIZE_MAX; }
+static inline int usable_cores(void) { return 1; }
