@@ -92,7 +92,7 @@ def test_errors_are_exceptions_and_the_session_goes_on(tmp_path):
     program = """
         const x = { data: Float32Array.of(5, 6, 7), dims: [3] }, at = (i) => ({ data: BigInt64Array.of(i), dims: [1] });
         const caught = async (action) => {
-          try { await action(); } catch (error) { return `${error instanceof BurnishError} ${error.code} ${error.message}`; }
+          try { await action(); } catch (e) { return `${e instanceof BurnishError} ${e.code} ${e.message}`; }
         };
         const feeds = [{ x }, { x, i: at(0n), j: 1 }, { x: { data: [5, 6, 7], dims: [3] }, i: at(0n) },
           { x: { ...x, dims: [4] }, i: at(0n) }, { x: { ...x, dims: [1, 3] }, i: at(0n) }, { x, i: at(3n) }];
@@ -119,14 +119,15 @@ def test_a_run_beyond_32_bits_of_memory_is_an_error(tmp_path):
     export(tmp_path, parse("g (float[n, 1] x, float[1, n] w) => (float[n, n] y) { y = Add(x, w) }"))
     program = """
         const data = new Float32Array(32769);  // the output has 262,148 bytes more than 2^32
-        try { session.run({ x: { data, dims: [32769, 1] }, w: { data, dims: [1, 32769] } }); } catch (e) { print(e.code); }"""
+        const feeds = { x: { data, dims: [32769, 1] }, w: { data, dims: [1, 32769] } };
+        try { session.run(feeds); } catch (e) { print(e.code); }"""
     assert node(tmp_path, program) == "NO_RESOURCES"
 
 
 def test_the_files(tmp_path):
     model = export(tmp_path, dense())
     folder = tmp_path / "built"
-    assert sorted(os.listdir(folder)) == ["model.d.mts", "model.mjs", "model.wasm"]
+    assert sorted(os.listdir(folder)) == ["model.d.mts", "model.d.ts", "model.mjs", "model.wasm"]
     assert '"x": Tensor<Float32Array>;' in (folder / "model.d.mts").read_text()
     assert sum(path.stat().st_size for path in folder.iterdir()) < 200_000
     assert_same(LibraryFile(folder / "model.wasm").read_constants(), list(model.get_params().values()), 0)

@@ -23,7 +23,8 @@ from burnish.runtime.library import LibraryFile
 from burnish.runtime.signature import DTYPE_CODES, dtype_of_code
 from burnish.target import find_target
 
-ZIG = (sys.executable, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu", "-O1", "-w")
+# With the flags that DLLs are linked with, zig does not build its C library a second time.
+ZIG = (sys.executable, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu", "-O1", "-g0", "-fPIC", "-s", "-w")
 THIS_CPU = f"x86_64-windows,{find_target('native').name}"
 under_wine = needs("x86-64", "wine")
 

@@ -41,10 +41,11 @@ class WebAssembly(Platform):
             "inputs": _fields(manifest.inputs),
             "outputs": _fields(manifest.outputs),
         }
-        templates = {suffix: Path(__file__).with_name(f"loader{suffix}.in") for suffix in (".mjs", ".d.mts")}
-        return {
-            suffix: Template(path.read_text()).safe_substitute(values).encode() for suffix, path in templates.items()
-        }
+        loader, types = (
+            Template(Path(__file__).with_name(file).read_text()).safe_substitute(values).encode()
+            for file in ("loader.mjs.in", "loader.d.mts.in")
+        )
+        return {".mjs": loader, ".d.ts": types, ".d.mts": types}  # TypeScript looks for the last beside a .mjs file
 
 
 def _fields(ports: list[TensorInfo]) -> str:
