@@ -75,8 +75,8 @@ def test_a_triples_system_outlives_its_cpu_and_features(name):
         ("arm64", "did you mean 'aarch64-linux'"),
         ("aarch64-unknown-linux-gun", "did you mean 'aarch64-unknown-linux-gnu'"),
         ("", "choose from 'native', .*'graviton2'"),
-        ("armv7-linux-gnueabihf", "x86_64 and aarch64, on Linux and Android"),
-        ("arm64-apple-darwin", "x86_64 and aarch64, on Linux and Android"),
+        ("armv7-linux-gnueabihf", "x86_64 and aarch64 on Linux and Android"),
+        ("arm64-apple-darwin", "x86_64 and aarch64 on Linux and Android"),
         ("aarch64-linux-gnu -mcpu=cortex-a76", "put commas between"),
         ("aarch64-linux-gnu,neoverse_n1", "no CPU 'neoverse_n1' for aarch64; did you mean 'neoverse-n1'"),
         ("aarch64-linux-gnu,zen3", "zen3 is a CPU for x86_64"),
@@ -113,7 +113,7 @@ def test_llvm_knows_every_cpu_and_feature(capfd):
 
 def test_the_runtime_can_check_every_feature():
     checked = re.findall(r'^    \{"([\w.]+)",', (C_FOLDER / "cpu.c").read_text(), flags=re.MULTILINE)
-    assert sorted(checked) == sorted(name for names in FEATURES.values() for name in names)
+    assert sorted(checked) == sorted([*FEATURES["x86_64"], *FEATURES["aarch64"]])  # WebAssembly's engine checks its own
 
 
 def test_each_x86_cpu_has_the_features_that_clang_gives_it():

@@ -99,7 +99,9 @@ def test_every_arm_model_compiles_with_all_features():
 
 
 def test_no_name_switches_on_instructions():
-    for name in NAME_BY_MODEL.values():
+    for (architecture, _), name in NAME_BY_MODEL.items():
+        if architecture == "wasm32":  # It has no models of CPUs, and an engine chooses the instructions.
+            continue
         bare = replace(find_target(name), features=())
         assert not optional_instructions(bare), name
 
