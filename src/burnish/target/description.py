@@ -82,11 +82,6 @@ class Target:
         """Whether the CPU runs a vector in two halves, so that vectors of half the width are as fast."""
         return self.cpu == "znver4" and self.vector_bytes == 64
 
-    @property
-    def adds_beside_fma(self) -> bool:
-        """Whether moving work from the FMA units to the adders is known to pay. It needs 32 registers to."""
-        return self.cpu == "znver4" and self.registers == 32
-
     def lanes(self, item_bytes: int) -> int:
         return self.vector_bytes // item_bytes
 

@@ -109,9 +109,9 @@ def decisions_for(model, target, **options):
     return default_plan(plan(model, Options(**options)).kernels[-1], find_target(target, 2)).values
 
 
-def test_pairing_is_the_default_only_where_it_pays_and_cannot_show():
+def test_pairing_is_offered_only_where_it_cannot_show_and_is_no_default():
     model = product(128, normal(384, 768))
-    assert decisions_for(model, "zen4")["contraction.pairing"] == 1
+    assert decisions_for(model, "zen4")["contraction.pairing"] == 0
     assert decisions_for(model, "icelake-server")["contraction.pairing"] == 0
     floored = parse("g (float[128, 384] x) => (y) { m = MatMul(x, w)  y = Floor(m) }", w=normal(384, 768))
     whole_numbers = product(128, np.rint(normal(384, 768)))

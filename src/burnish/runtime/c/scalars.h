@@ -61,7 +61,7 @@ BRT_UNSIGNED(u64, uint64_t, uint64_t)
 
 /* Four bytes in an int32; and a total plus the dot product of four unsigned bytes with four signed ones. */
 static inline int32_t pack_i32(int32_t a, int32_t b, int32_t c, int32_t d) {
-    return (int32_t)((a & 255u) | (b & 255u) << 8 | (c & 255u) << 16 | (d & 255u) << 24);
+    return (int32_t)((uint32_t)(a & 255) | (uint32_t)(b & 255) << 8 | (uint32_t)(c & 255) << 16 | (uint32_t)d << 24);
 }
 
 static inline int32_t dot_u8_i32(int32_t a, int32_t b, int32_t total) {

@@ -46,7 +46,8 @@ def decide(stage: Stage, target: Target, decider: Decider) -> ContractionSchedul
     operands = Operands.of(stage)
     row_count, (batch, m, n, k) = product(extents(operands.rows)), operands.sizes
     lanes = _decide_lanes(operands, target, decider)
-    pairing = _can_pair(stage, operands, lanes) and decider.flag("pairing", _pairing_pays(operands, target))
+    # Only measuring can tell: on a Zen 4 it gains 5% with the core to itself, and loses 10% beside a busy hyperthread.
+    pairing = _can_pair(stage, operands, lanes) and decider.flag("pairing", False)
     rows, vectors = _decide_tile(row_count, m, n, lanes, pairing, target, decider)
     width, tiles = vectors * lanes, -(-m // rows)
     panel_count = -(-n // width)
@@ -126,13 +127,6 @@ def _can_pair(stage: Stage, operands: Operands, lanes: int) -> bool:
     a, (*_, last) = operands.merged_depth
     is_contiguous = isinstance(a, Load) and stride(a.indices[0], last) == 1 and last.extent % STEP_MULTIPLE == 0
     return stage.may_pair and operands.is_packed and is_contiguous and lanes % PERIOD == 0
-
-
-def _pairing_pays(operands: Operands, target: Target) -> bool:
-    """Each thread needs a task that is wide enough to repay the copy of its rows."""
-    batch, m, n, _ = operands.sizes
-    tasks = batch * (m // FEWEST_PAIRED_ROWS) * -(-n // COLUMNS_PER_TASK)
-    return target.adds_beside_fma and n >= COLUMNS_PER_TASK and tasks >= target.threads
 
 
 def _decide_segment(operands: Operands, width: int, weights_stay: bool, target: Target, decider: Decider) -> int:
