@@ -109,6 +109,8 @@ class Microkernel:
         task, pace = self.task, self.ahead.pace
         if not task.schedule.prefetch or self.panel.tensor.role != "constant":
             return
+        if not isinstance(pace, int) and 2 * height < task.schedule.rows:
+            return  # So low a tile is the only one. It streams the panel, and a second stream would slow that down.
         if not isinstance(pace, int):
             # The row count is free. A low tile occurs only if there are few tiles, so it prefetches all of the panel.
             pace = task.width if height < task.schedule.rows - 1 else 1
