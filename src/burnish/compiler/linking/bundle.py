@@ -111,7 +111,8 @@ class LibraryCode:
                 source = program_source(self.manifest, self.kernel_symbols, self.tables)
                 (folder / "program.c").write_text(source, encoding="utf-8")
                 objects = link_arguments(write_module_objects(self.modules, toolchain, folder))
-                arguments = [*_TABLE_FLAGS, "-O1", "program.c", *objects, str(toolchain.runtime_object(folder))]
+                flags = (*_TABLE_FLAGS, "-O1")  # at -O0 zig would link a debug build of its C library
+                arguments = [*flags, "program.c", *objects, str(toolchain.runtime_object(folder))]
             sections = data_sections(self.manifest, self.modules, self.sources, table)
             platform.link(Link(self.manifest, toolchain, folder, arguments, sections), path)
 

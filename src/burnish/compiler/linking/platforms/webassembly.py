@@ -15,6 +15,7 @@ from burnish.runtime.manifest import CONSTANTS_ALIGNMENT, Manifest
 from burnish.runtime.signature import TensorInfo
 
 _SIZE_BYTES = 5  # of a section's size, which is padded so that it can be filled in afterwards
+# JavaScript's array for each element type whose name does not give it, as float32 gives Float32Array.
 _ARRAYS = {"bool": "Uint8Array", "float16": "Uint16Array", "bfloat16": "Uint16Array"}
 _ARRAYS |= {"int64": "BigInt64Array", "uint64": "BigUint64Array"}
 

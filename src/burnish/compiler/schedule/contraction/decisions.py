@@ -46,7 +46,7 @@ def decide(stage: Stage, target: Target, decider: Decider) -> ContractionSchedul
     operands = Operands.of(stage)
     row_count, (batch, m, n, k) = product(extents(operands.rows)), operands.sizes
     lanes = _decide_lanes(operands, target, decider)
-    # Only measuring can tell: on a Zen 4 it gains 5% with the core to itself, and loses 10% beside a busy hyperthread.
+    # Only measuring can tell: it gains with the core to itself, and loses beside a busy hyperthread.
     pairing = _can_pair(stage, operands, lanes) and decider.flag("pairing", False)
     rows, vectors = _decide_tile(row_count, m, n, lanes, pairing, target, decider)
     width, tiles = vectors * lanes, -(-m // rows)
