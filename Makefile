@@ -3,17 +3,23 @@ VENV ?= .venv
 SUITE_VENV ?= .venv-suite
 APPLICATIONS_VENV ?= .venv-applications
 BIN = $(VENV)/bin
+# An idle worker takes tests from a busy one, since the longest come last.
+PARALLEL = -n auto --dist worksteal
 
-.PHONY: demo test test-all lint applications benchmark benchmark-compile benchmark-tuning benchmark-language
+.PHONY: demo test test-all test-pytorch lint applications benchmark benchmark-compile benchmark-tuning benchmark-language benchmark-pytorch benchmark-web
 
 demo: $(VENV)/.dev
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n auto -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest -q $(PARALLEL) -m "not slow" $(ARGS)
 
-test-all: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n auto $(ARGS)
+test-all: $(VENV)/.dev-pytorch
+	$(BIN)/python -m pytest -q $(PARALLEL) $(ARGS)
+
+# One process, because each would spend seconds on importing PyTorch.
+test-pytorch: $(VENV)/.dev-pytorch
+	$(BIN)/python -m pytest -q tests/pytorch $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -35,12 +41,21 @@ benchmark-compile: $(SUITE_VENV)/.suite
 benchmark-tuning: $(SUITE_VENV)/.suite
 	$(SUITE_VENV)/bin/python benchmarks/tuning.py $(ARGS)
 
+# It needs Node and npm, and installs onnxruntime-web in the user's cache.
+benchmark-web: $(SUITE_VENV)/.suite
+	$(SUITE_VENV)/bin/python benchmarks/web.py $(ARGS)
+
+benchmark-pytorch: $(SUITE_VENV)/.suite
+	$(SUITE_VENV)/bin/python benchmarks/pytorch.py $(ARGS)
+
 # Installing its peers compiles llama.cpp for this CPU, which takes some minutes.
+# Without these flags, gcc 12 drops the stores that configure AMX, and llama.cpp dies of an illegal instruction.
+benchmark-language: export CXXFLAGS += -fno-dse -fno-tree-dse
 benchmark-language: $(SUITE_VENV)/.language
 	$(SUITE_VENV)/bin/python benchmarks/language.py $(ARGS)
 
 # The stamp file is named after the extra that it installs.
-$(VENV)/.dev $(SUITE_VENV)/.suite $(SUITE_VENV)/.language: pyproject.toml
+$(VENV)/.dev $(VENV)/.dev-pytorch $(SUITE_VENV)/.suite $(SUITE_VENV)/.language: pyproject.toml
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install -q -e ".[$(subst .,,$(@F))]"
 	touch $@

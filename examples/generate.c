@@ -128,6 +128,9 @@ int main(int argc, char **argv) {
     open_decoder(&self, total);
     int64_t vocabulary = self.logits_shape[2];
     float *logits = zeros(vocabulary, sizeof(float));
+    /* The model may not notice: a quantised embedding gives zeros for such an id. */
+    for (int64_t i = 0; i < length; i++)
+        if (tokens[i] >= vocabulary) die("a token id is out of range");
 
     /* Of the prompt, only the last token's logits are needed. */
     for (int64_t start = 0; start < length - 1; start += PIECE)

@@ -15,6 +15,17 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "needs(*names): skipped if the machine lacks one of these; see tests/support/needs.py"
     )
+    config.addinivalue_line("markers", "sampled(every): of the cases that are not slow, all but each n-th become so")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if (sampled := item.get_closest_marker("sampled")) and not item.get_closest_marker("slow"):
+            if seen[item.function] % sampled.kwargs["every"]:
+                item.add_marker(pytest.mark.slow)
+            seen[item.function] += 1
 
 
 @pytest.hookimpl(tryfirst=True)  # before the fixtures, which may use what is missing
@@ -48,6 +59,7 @@ def private_cache(tmp_path_factory):
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         patch.setenv("BURNISH_HUB", "NONE")
         patch.delenv("BURNISH_DB", raising=False)
+        patch.delenv("BURNISH_VARIANT", raising=False)
         yield
 
 

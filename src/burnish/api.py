@@ -3,12 +3,14 @@
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from burnish.model import CompiledModel
 from burnish.options import Location, Options
+from burnish.pytorch import as_onnx, is_live_model
 
 if TYPE_CHECKING:
+    import torch
     from numpy.typing import ArrayLike
     from onnx import ModelProto
 
@@ -17,13 +19,17 @@ if TYPE_CHECKING:
     from burnish.tuning import Builder, CostModel, Runner, Search, TaskScheduler, TuningReport
     from burnish.tuning.scheduler import Callback
 
+    Model: TypeAlias = str | os.PathLike[str] | bytes | ModelProto | torch.nn.Module | torch.export.ExportedProgram
+
 
 def compile(
-    model: "str | os.PathLike[str] | bytes | ModelProto",
+    model: "Model",
     *,
+    example_inputs: object = None,
+    dynamic_shapes: object = None,
     dims: Mapping[str, int | tuple[int, int]] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
-    target: str = "native",
+    target: str | Sequence[str] = "native",
     threads: int | None = None,
     name: str = "model",
     custom_ops: Mapping[str, Callable[..., Any]] | None = None,
@@ -34,12 +40,14 @@ def compile(
     backends: "BackendsLike" = "native",
     precision: str = "float32",
 ) -> CompiledModel:
-    """Compile an ONNX model, given as a path, bytes or a ModelProto.
+    """Compile an ONNX model, given as a path, bytes or a ModelProto; or a module, program or .pt2 file of PyTorch's.
 
     Args:
+        example_inputs: For a torch.nn.Module, the arguments of a call to trace: a tuple, or a dict by name.
+        dynamic_shapes: Which of their dimensions stay free, as for `torch.export.export`. A string names one.
         dims: Fixes named dimensions, or bounds them as (lowest, highest). The others stay free.
         shapes: Fixes the whole shape of inputs.
-        target: The CPU to compile for.
+        target: The CPU to compile for. A list, or "x86-64-any" or "aarch64-any", puts code for several in one library.
         threads: The count to schedule for, and the sessions' default. Default: the usable cores.
         name: The prefix of every exported C symbol.
         custom_ops: The user's operators, by "domain.OpType", written with `burnish.expr`.
@@ -66,12 +74,21 @@ def compile(
         backends=backends,
         precision=precision,
     )
-    return CompiledModel(compile_model(model, options))
+    # The weights are read when the library is linked, and by then a module's may have changed. So it is linked now,
+    # unless it is for another machine, whose linker may come only with the build function.
+    is_live, can_link = is_live_model(model), options.target == "native"
+    source = as_onnx(model, example_inputs, dynamic_shapes, copy_weights=is_live and not can_link)
+    compiled = CompiledModel(compile_model(source, options))
+    if is_live and can_link:
+        compiled._store.native()
+    return compiled
 
 
 def tune(
-    model: "str | os.PathLike[str] | bytes | ModelProto",
+    model: "Model",
     *,
+    example_inputs: object = None,
+    dynamic_shapes: object = None,
     time_limit: float | None = None,
     trials: int | None = None,
     inputs: "Mapping[str, ArrayLike] | None" = None,
@@ -96,11 +113,11 @@ def tune(
         scheduler: "gradient", "round-robin" or a `burnish.tuning.TaskScheduler`.
         choose_backends: Measures each region of the `backends` against native code, and keeps the faster.
         build_func: What the default builder links candidates with.
-        device: Measures on "ssh://user@host" or "adb://serial", whose CPU is then the default target.
+        device: Measures on "ssh://user@host", "adb://serial" or "node://", whose CPU is then the default target.
         cluster: Builds and measures on the Ray cluster at this address, or on a private one for "local".
         builder, runner, search, cost_model: Replace those parts; see `burnish.tuning`.
         callbacks: Each is called after every round with the scheduler, the task's id and the round's trials.
-        options: Those of `compile`.
+        example_inputs, dynamic_shapes, options: Those of `compile`.
     """
     start = time.monotonic()
     from burnish.tuning.tuner import TunerOptions, tune_model
@@ -109,4 +126,5 @@ def tune(
     setup = SetupOptions(build_func, builder, runner, device, cluster)
     reader = None if inputs is None else lambda _: inputs
     tuner = TunerOptions(time_limit, trials, scheduler, setup, search, cost_model, callbacks, choose_backends, reader)
-    return tune_model(model, Options.of(**options), tuner, start)
+    checked = Options.of(**options)
+    return tune_model(as_onnx(model, example_inputs, dynamic_shapes), checked, tuner, start)

@@ -19,7 +19,7 @@ from burnish.runtime.library import LibraryFile
 from burnish.runtime.manifest import Manifest
 from burnish.runtime.session import Session
 from burnish.runtime.signature import TensorInfo
-from burnish.target import is_android, system_of
+from burnish.target import system_of
 
 if TYPE_CHECKING:
     from burnish.compiler.linking.build_functions import BuildFunctionLike
@@ -124,14 +124,16 @@ class KernelModule:
         if is_external:
             return sources["modules"][str(self._number)]
         stored = sources["llvm" if format == "asm" else format]
-        texts = [stored[name] for name in self.functions if function in (None, name)]
+        texts = {name: stored[name] for name in self.functions if function in (None, name)}
         if format == "asm":
             from burnish.compiler.codegen.machine import compile_assembly
 
-            texts = [
-                compile_assembly(text, contents.manifest.architecture, contents.manifest.features) for text in texts
-            ]
-        return "\n\n".join(texts)
+            manifest = contents.manifest
+            features = {name: variant.features for variant in manifest.variants for name in variant.kernels}
+            texts = {
+                name: compile_assembly(text, manifest.architecture, features[name]) for name, text in texts.items()
+            }
+        return "\n\n".join(texts.values())
 
 
 class CompiledModel:
@@ -186,8 +188,7 @@ class CompiledModel:
             library_draft = drafts.enter_context(replacing(library))
             for side_path, content in _side_files(contents.manifest, code, library, build_func).items():
                 drafts.enter_context(replacing(side_path)).write_bytes(content)
-            # An Android library is linked anew, because its soname must be the file's name.
-            if code is None or (build_func == "default" and not is_android(contents.manifest.triple)):
+            if code is None or (build_func == "default" and not system_of(contents.manifest.triple).holds_file_name):
                 contents.write_library(library_draft)
             else:
                 code.link(contents.stream_constants(), library_draft, build_func, library.name)
@@ -198,7 +199,7 @@ def _side_files(
     manifest: Manifest, code: "LibraryCode | None", library: Path, build_func: "BuildFunctionLike"
 ) -> dict[Path, bytes]:
     """The files that go beside a library, such as its header."""
-    if system_of(manifest.triple) in ("Linux", "Android"):
+    if system_of(manifest.triple).is_elf:
         return {library.with_suffix(".h"): (code.header(build_func) if code else header_text(manifest)).encode()}
     from burnish.compiler.linking.platforms import other_platform
 

@@ -20,7 +20,7 @@ class Options:
 
     dims: Dims = field(default_factory=dict)
     shapes: Shapes = field(default_factory=dict)
-    target: str = "native"
+    target: str | Sequence[str] = "native"
     threads: int | None = None
     name: str = "model"
     custom_ops: Mapping[str, Any] = field(default_factory=dict)

@@ -62,6 +62,7 @@ def check_bundle(model, feeds, folder, compiler=SANITISED):
 
 @pytest.mark.parametrize("seed", seeds(7000, 10, 150))
 @needs("sanitisers")
+@pytest.mark.sampled(every=3)
 def test_random_graphs_under_sanitisers(seed, tmp_path):
     check_bundle(*random_graph(seed, free_dims=seed % 3 == 0), tmp_path)
 

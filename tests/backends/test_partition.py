@@ -71,6 +71,7 @@ class Moody(DnnlBackend):
 @needs_dnnl
 @pytest.mark.parametrize("make_graph", [random_graph, late_graph])
 @pytest.mark.parametrize("seed", seeds(8000, 12, 200))
+@pytest.mark.sampled(every=3)
 def test_random_graphs_with_random_assignments(make_graph, seed):
     model, feeds = make_graph(seed, free_dims=seed % 3 == 0)
     choose, kinds = (

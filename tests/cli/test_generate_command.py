@@ -117,6 +117,14 @@ def test_the_hubs_layout_and_older_settings(folder, template):
     assert generate(folder).stdout == answer()
 
 
+def test_a_flag_chooses_among_the_hubs_quantised_files(folder):
+    (folder / "onnx").mkdir()
+    shutil.move(folder / "model.onnx", folder / "onnx/model_q4.onnx")
+    with pytest.raises(BurnishError, match=r"--model can name onnx/model_q4\.onnx"):
+        generate(folder)
+    assert generate(folder, "--model=onnx/model_q4.onnx").stdout == answer()
+
+
 def test_files_may_start_with_a_byte_order_mark(folder):
     (folder / "model.onnx").rename(folder / "é.onnx")
     write(folder, {"genai_config.json": '{"model": {"decoder": {"filename": "é.onnx"}}}'})

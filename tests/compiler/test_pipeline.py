@@ -96,7 +96,8 @@ SABOTAGE = [
 @pytest.mark.parametrize(("name", "spoil", "message"), SABOTAGE, ids=[name for name, *_ in SABOTAGE])
 def test_each_verifier_catches_a_broken_promise(name, spoil, message):
     assert {name for name, *_ in SABOTAGE} == set(PASS_NAMES)
-    spoilt = spoil(after(name))
+    ir = after(name)
+    spoilt = (ir[0], spoil(ir[0])) if isinstance(ir, tuple) else spoil(ir)  # each variant is checked, not just the best
     with pytest.raises(VerifyError, match=message):
         PASSES[PASS_NAMES.index(name)].verify(spoilt)
 
@@ -104,7 +105,8 @@ def test_each_verifier_catches_a_broken_promise(name, spoil, message):
 def test_a_schedules_temporaries_share_the_arena():
     layers = " ".join(f"x{n + 1} = Conv<pads=[1, 1, 1, 1]>(x{n}, w)" for n in range(4))
     model = parse(f"g (float[1, 256, 7, 7] x0) => (x4) {{ {layers} }}", w=normal(256, 256, 3, 3))
-    executable = run_passes(model, Compilation(Options(target="x86-64-v3", hub="NONE", threads=2)), "import", "memory")
+    compilation = Compilation(Options(target="x86-64-v3", hub="NONE", threads=2))
+    (executable,) = run_passes(model, compilation, "import", "memory")
     assert sum("temporary" in tensor.name for tensor in executable.places) == 8
     assert len(executable.slot_bytes) == 3  # a layer's input, and two of its patches, products and output
 

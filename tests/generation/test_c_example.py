@@ -34,7 +34,7 @@ def test_each_token_is_onnxruntimes_likeliest(example, length):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [([3], "usage"), ([3, "x"], "whole number"), ([3, VOCABULARY], "out of range"), ([2 * CONTEXT, 1], "error: ")],
+    [([3], "usage"), ([3, "x"], "whole number"), ([3, VOCABULARY], "token id"), ([2 * CONTEXT, 1], "error: ")],
 )
 def test_bad_arguments_end_with_a_message(example, arguments, message):
     done = example(*arguments)

@@ -12,6 +12,7 @@ from models import dense, encoder
 
 import burnish
 from burnish.generation.sampling import Sampler
+from burnish.runtime.binding import Binding
 
 BOTH = pytest.mark.parametrize("in_place", [True, False])
 
@@ -44,11 +45,24 @@ def test_the_cache_grows_when_it_is_full(in_place, monkeypatch):
 def test_a_layer_whose_cache_is_a_sliding_window(monkeypatch):
     """The short prompt starts with a cache that is shorter than the window."""
     session = burnish.compile(decoder(True, local_window_size=7, sliding_window_cache=1)).session()
+    assert len(Binding(session).library.shared_inputs) == 4
+    monkeypatch.setattr("burnish.generation.decoder.SPARE_WINDOW_ROWS", 3)
     monkeypatch.setattr("burnish.generation.decoder.MOST_SPARE_TOKENS", 1)
     for prompt in map(prompt_of, (2, 140)):
         new = list(burnish.generate(session, prompt, max_new_tokens=20))
         logits = reference_logits(decoder(True, local_window_size=7), prompt + new)
         assert new == logits[len(prompt) - 1 : -1].argmax(1).tolist()
+
+
+def test_long_rope_gives_the_whole_sequence_the_tables_of_its_length():
+    """The prompts end before the short context does, at its end, just after it, and a piece after it."""
+    model, short = decoder(True, short_context=130), 130
+    session = burnish.compile(model).session()
+    for prompt in map(prompt_of, (125, 130, 131, 270)):
+        whole = prompt + list(burnish.generate(session, prompt, max_new_tokens=12))
+        logits = np.concatenate([reference_logits(model, whole[:short]), reference_logits(model, whole)[short:]])
+        assert whole[len(prompt) :] == logits[len(prompt) - 1 : -1].argmax(1).tolist()
+    assert len(list(burnish.generate(session, prompt_of(CONTEXT - 3)))) == 4
 
 
 def test_an_inference_session_stop_tokens_and_two_generations_at_once():
@@ -98,8 +112,10 @@ def test_draws_follow_temperature_top_k_and_top_p(options, shares):
     assert all(shares[token] for token in counts)
 
 
-def test_generation_ends_when_the_context_is_full():
-    assert len(list(burnish.generate(compiled(True).session(), prompt_of(CONTEXT - 3), max_new_tokens=10**9))) == 4
+@BOTH
+def test_generation_ends_when_the_context_is_full(in_place):
+    tokens = burnish.generate(compiled(in_place).session(), prompt_of(CONTEXT - 3), max_new_tokens=sys.maxsize)
+    assert len(list(tokens)) == 4
 
 
 @BOTH

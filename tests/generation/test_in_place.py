@@ -39,7 +39,7 @@ UPDATE = (
 
 
 @pytest.mark.parametrize(("rest", "shared"), [("z = Neg(y)", {0: 0}), ("z = Sub(y, cache)", {})])
-def test_a_buffer_is_shared_only_if_nothing_else_reads_the_old_cache(rest, shared):
+def test_a_buffer_is_shared_only_if_nothing_reads_the_old_cache_afterwards(rest, shared):
     session = burnish.InferenceSession(parse(UPDATE.format(rest), 24))
     assert Binding(session._library_session()).library.shared_inputs == shared
     feeds = {"cache": normal(1, 3, 4), "new": normal(1, 1, 4), "at": np.array([1])}

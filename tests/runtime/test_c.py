@@ -6,12 +6,14 @@ import subprocess
 
 import numpy as np
 import pytest
-from models import encoder, parse, reference
+from amx import WITH_AMX
+from models import dense, encoder, parse, reference
 from needs import needs
 from paths import C_PROGRAMS, ROOT
 
 import burnish
 from burnish.runtime.header import C_FOLDER
+from burnish.target import find_target, runs_here
 
 STRICT = ["-Wall", "-Wextra", "-Werror"]
 
@@ -46,7 +48,7 @@ def test_a_library_needs_only_libc_and_exports_only_its_prefix(folder):
     declared = re.findall(r"\b(pick_\w+)\(", (folder / "pick.h").read_text())
     assert set(exported) == {
         *declared,
-        *(f"pick_private_{name}" for name in ("profile", "init", "inputs_fit", "number_runs")),
+        *(f"pick_private_{name}" for name in ("profile", "init", "inputs_fit", "number_runs", "use_openmp")),
     }
 
 
@@ -78,3 +80,31 @@ def test_the_pool_runs_each_task_once_with_no_data_race(tmp_path):
     output_of("cc", *STRICT, *flags, C_PROGRAMS / "pool.c", "-o", "pool", folder=tmp_path)
     # ThreadSanitizer cannot cope with the wider address randomisation of newer kernels.
     output_of("setarch", platform.machine(), "-R", "./pool", folder=tmp_path)
+
+
+@needs("x86-64")
+def test_a_small_signal_stack_is_named_as_the_reason_why_amx_is_refused(tmp_path):
+    """AMX's registers alone take 8 kB of a signal's frame. A library with a variant that does without still runs."""
+    (tmp_path / "main.c").write_text("""#include <signal.h>
+        #include <stdio.h>
+        #include <stdlib.h>
+        #include "model.h"
+        int main(int count, char **arguments) {
+            size_t size = atoi(arguments[1]);
+            if (sigaltstack(&(stack_t){.ss_sp = malloc(size), .ss_size = size}, NULL)) return 1;
+            burnish_error error;
+            burnish_session *session;
+            puts(model_session_create(1, &session, &error) ? error.message : model_session_variant(session));
+        }""")
+
+    def outcome(target, stack_bytes):
+        burnish.compile(dense(), target=target).export_library(tmp_path / "model.so")
+        output_of("cc", "main.c", "./model.so", folder=tmp_path)
+        return output_of("./a.out", str(stack_bytes), folder=tmp_path).strip()
+
+    assert outcome([WITH_AMX, "x86-64"], 8192) == "x86-64"
+    if runs_here(find_target(WITH_AMX)):
+        assert re.search("Linux refuses .* sigaltstack is too small", outcome(WITH_AMX, 8192))
+        assert outcome(WITH_AMX, 65536).endswith("+amx-tile+amx-int8+amx-bf16")
+    else:
+        assert re.search("this machine lacks:.* amx-tile", outcome(WITH_AMX, 8192))

@@ -213,7 +213,7 @@ def test_dims_and_shapes_fix_and_bound_dimensions():
         ({"shapes": {"ids": (1, 2)}, "dims": {"batch": 4}}, "makes 'batch' 1, but another option makes it 4"),
         ({"target": "x86-64-v5"}, "no target 'x86-64-v5'; did you mean"),
         ({"dims": [("batch", 1)]}, "dims must be a dict"),
-        ({"target": ["native"]}, "no target"),
+        ({"target": [["native"]]}, "no target"),
         ({"threads": 0}, "threads must be"),
         ({"name": "a-b"}, "cannot start a C symbol"),
     ],

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from models import assert_same, check, dense, encoder, normal, parse, reference, tokens
+from needs import needs
 
 import burnish
 from burnish import InputError, RunError
@@ -240,6 +241,26 @@ def test_idle_threads_sleep_and_end_with_their_session(transformer):
     assert eventually(lambda: not any(task.exists() for task in workers))
     with pytest.raises(RunError, match="closed"):
         session.run(None, tokens(1, 1))
+
+
+@needs("libgomp")
+@pytest.mark.parametrize("team", [3, 2])
+def test_sessions_can_share_the_threads_of_openmp(transformer, tmp_path, team):
+    """The team may be smaller than a session asks for."""
+    transformer.export_library(tmp_path / "model.so")
+    np.savez(tmp_path / "inputs.npz", **tokens(8, 64))
+    program = """
+import ctypes, os, numpy, burnish
+from burnish.runtime.session import use_openmp
+model, feeds = burnish.load("model.so"), dict(numpy.load("inputs.npz"))
+before, sessions = len(os.listdir("/proc/self/task")), [model.session(3) for _ in range(4)]
+for session in sessions:
+    use_openmp(session, ctypes.CDLL("libgomp.so.1"))
+results = {session.run(None, feeds)[0].tobytes() for session in [model.session(1), *sessions * 3]}
+print(len(results), len(os.listdir("/proc/self/task")) - before + 1)"""
+    environment = os.environ | {"OMP_THREAD_LIMIT": str(team)}
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=environment, text=True)
+    assert output.split() == ["1", str(team)]
 
 
 def test_the_default_thread_count_follows_affinity_unless_compiled_in(layer, tmp_path):

@@ -7,21 +7,32 @@ from models import normal, parse, reference
 VOCABULARY, CONTEXT = 50, 300
 
 
-def decoder(in_place, **first_layer):
-    """Two layers, with GroupQueryAttention as onnxruntime-genai writes it, or else with Concat as PyTorch does."""
+def decoder(in_place, short_context=0, **first_layer):
+    """Two layers, with GroupQueryAttention as onnxruntime-genai writes it, or else with Concat as PyTorch does.
+
+    A sequence that fits into `short_context` gets other rotary tables, as with long rope.
+    """
     caches = [f"{layer}.{kind}" for layer in range(2) for kind in ("key", "value")]
     lengths = ["first" if first_layer else "past"] * 2 + ["past"] * 2
+    size = "head_size" if in_place else 16  # the builder leaves it free
     inputs = ", ".join(
-        f'float[batch, 2, {n}, 16] "past_key_values.{name}"' for n, name in zip(lengths, caches, strict=True)
+        f'float[batch, 2, {n}, {size}] "past_key_values.{name}"' for n, name in zip(lengths, caches, strict=True)
     )
     outputs = ", ".join(f'"present.{name}"' for name in caches)
     weights = {"words": normal(VOCABULARY, 64), "head": normal(64, VOCABULARY)}
     if in_place:
         angles = np.arange(CONTEXT, dtype=np.float32)[:, None] / 5 ** np.arange(8, dtype=np.float32)
-        weights |= {"cos": np.cos(angles), "sin": np.sin(angles)}
         body = """counts = ReduceSum<keepdims=0>(attention_mask, ones)  less = Sub(counts, one)  last = Cast<to=6>(less)
             shape = Shape(attention_mask)  length = Gather(shape, one)  total = Cast<to=6>(length)
             x0 = Gather(words, input_ids)"""
+        if short_context:
+            short = angles[:short_context] * 2
+            weights |= {"lc": np.cos(angles), "ls": np.sin(angles), "sc": np.cos(short), "ss": np.sin(short)}
+            body += f""" limit = Constant<value_int={short_context}>()  is_long = Greater(length, limit)
+                cos, sin = If(is_long) <then_branch = long () => (c, s) {{ c = Identity(lc)  s = Identity(ls) }},
+                    else_branch = short () => (c, s) {{ c = Identity(sc)  s = Identity(ss) }}>"""
+        else:
+            weights |= {"cos": np.cos(angles), "sin": np.sin(angles)}
     else:
         weights["places"] = normal(CONTEXT, 64, seed=1)
         inputs += ", int64[batch, new] position_ids"

@@ -136,9 +136,10 @@ def _in_own_buffers(executable):
 
 def guarded_session(model, scheduler=default_plan, target=None):
     """A session whose intermediates and late outputs end at a guard page, and in every other run start at one."""
-    how = Compilation(Options(), target or find_target("native", 3), scheduler=scheduler)
-    executable = _in_own_buffers(run_passes(_planned(model), how, "schedule", "memory"))
-    compiled = CompiledModel(run_passes(executable, how, "emit", "emit"))
+    target = target or find_target("native", 3)
+    how = Compilation(Options(), target, scheduler=scheduler, given_variants=[target])
+    variants = tuple(map(_in_own_buffers, run_passes(_planned(model), how, "schedule", "memory")))
+    compiled = CompiledModel(run_passes(variants, how, "emit", "emit"))
 
     def runtime_object(toolchain, folder):
         return toolchain.cached_object(C_PROGRAMS / "guarded_runtime.c", folder)

@@ -249,6 +249,10 @@ class LateGenerator(Generator):
         body = helper.make_graph(nodes, self.name(), inputs, untyped(go, moved, changed, *scanned))
         count = {"n": self.maybe_late, "c": lambda _: "", "b": lambda n: self.maybe_late(n + 2)}[limit](steps)
         rows = self.random.choice([0, 1, 2] if grows else [3, 5])
+        if rows == 0:
+            # If all parts are empty, onnxruntime's Concat takes the first one's shape. With the state first, it would
+            # return a whole row of uninitialised memory when other inputs make the new row empty.
+            next(node for node in body.node if changed in node.output).input.reverse()
         first = self.random.choice([self.feed, self.constant])(self.values([rows, *own]))
         results = self.several("Loop", [count, self.constant(True), x, first], 4, body=body)
         shapes = [shape, [rows + steps if grows else max(rows - steps, 0), *own], [steps, *own], [steps]]

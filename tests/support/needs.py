@@ -59,6 +59,7 @@ def _has_model_hub() -> bool:
 
 NEEDS = {
     "adb": _programs("adb"),
+    "chromium": _programs("chromium"),
     "clang": _programs("clang"),
     "cross gcc": Need(
         lambda: _succeeds(["aarch64-linux-gnu-gcc", "main.c"]),
@@ -73,6 +74,7 @@ NEEDS = {
         lambda: _succeeds([sys.executable, "-c", "import ctypes; ctypes.CDLL('libgomp.so.1')"]), "apt install libgomp1"
     ),
     "lld": _programs("ld.lld", "lld"),
+    "mingw": _programs("x86_64-w64-mingw32-gcc", "gcc-mingw-w64-x86-64-win32"),
     "mksh": _programs("mksh"),
     "model hub": Need(_has_model_hub, "allow downloads from Hugging Face", is_installable=False),
     "musl": _programs("musl-gcc", "musl-tools"),
@@ -93,6 +95,7 @@ NEEDS = {
     "strace": _programs("strace"),
     "tcc": _programs("tcc"),
     "toybox": _programs("toybox"),
+    "tsc": _programs("tsc", "node-typescript"),
     "wine": _programs("/usr/lib/wine/wine64 wineserver", "wine wine64"),
     "x86-64": Need(lambda: platform.machine() == "x86_64", "use an x86-64 machine", is_installable=False),
 }

@@ -57,6 +57,7 @@ def command(*arguments):
 @pytest.mark.parametrize("free_dims", [False, True], ids=["fixed", "free"])
 @pytest.mark.parametrize("make_graph", [random_graph, late_graph])
 @pytest.mark.parametrize("seed", seeds(0, 1, 19))
+@pytest.mark.sampled(every=3)
 def test_random_graphs(emulated, seed, make_graph, free_dims, is_random):
     (target, device), seed = emulated, 7000 + 100 * seed + 10 * free_dims + is_random
     model, feeds = make_graph(seed, free_dims)

@@ -72,7 +72,7 @@ def test_a_triples_system_outlives_its_cpu_and_features(name):
         ("RaspberryPi5", "did you mean 'raspberry-pi-5'"),
         ("android", "did you mean 'aarch64-android'"),
         ("amd64", "did you mean 'x86-64'"),
-        ("arm64", "did you mean 'aarch64-linux'"),
+        ("arm64", "did you mean 'aarch64-any'"),
         ("aarch64-unknown-linux-gun", "did you mean 'aarch64-unknown-linux-gnu'"),
         ("", "choose from 'native', .*'graviton2'"),
         ("armv7-linux-gnueabihf", "x86_64 and aarch64 on Linux and Android"),
@@ -112,7 +112,7 @@ def test_llvm_knows_every_cpu_and_feature(capfd):
 
 
 def test_the_runtime_can_check_every_feature():
-    checked = re.findall(r'^    \{"([\w.]+)",', (C_FOLDER / "cpu.c").read_text(), flags=re.MULTILINE)
+    checked = re.findall(r'^    \{"([\w.-]+)",', (C_FOLDER / "cpu.c").read_text(), flags=re.MULTILINE)
     assert sorted(checked) == sorted([*FEATURES["x86_64"], *FEATURES["aarch64"]])  # WebAssembly's engine checks its own
 
 

@@ -398,5 +398,5 @@ def test_an_address_with_no_cluster_is_refused():
 
 def test_without_ray_the_error_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(burnish.OptionError, match="pip install ray"):
+    with pytest.raises(burnish.OptionError, match=r"needs Ray.*extra `cluster`"):
         Cluster("local").__enter__()

@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from amx import WITH_AMX
 from click.testing import CliRunner
 from fakes import BURNISH_FOR_20_TRIALS, Fake, another_cpu, layers
 from models import assert_same, dense, normal, parse, reference
@@ -166,13 +167,16 @@ def test_larger_weights_must_pay_for_themselves_and_the_size_is_reported(monkeyp
 
 
 def test_the_report_counts_distinct_code_and_accounts_for_all_its_time():
+    def height(schedule):
+        return schedule.get("contraction.rows", 32)  # which AMX's tiles always have
+
     class OnlyRowsMatter(Fake):
         def build(self, job):
-            return super().build(replace(job, schedule={"contraction.rows": job.schedule["contraction.rows"]}))
+            return super().build(replace(job, schedule={"contraction.rows": height(job.schedule)}))
 
-    fake = OnlyRowsMatter(lambda _, schedule: "run" if schedule["contraction.rows"] == 1 else 1e-5)
+    fake = OnlyRowsMatter(lambda _, schedule: "run" if height(schedule) == 1 else 1e-5)
     report = burnish.tune(layers(64, 96), trials=64, search=tuning.RandomSearch(), **fake.parts)
-    heights = {trial.schedule["contraction.rows"] for trial in report.tasks[0].trials}
+    heights = {height(trial.schedule) for trial in report.tasks[0].trials}
     assert 1 in heights and report.candidates == len(heights) - 1
     assert list(report.phases) == ["setup", "search", "building", "timing", "validation"]
     assert min(report.phases.values()) > 0 and sum(report.phases.values()) == pytest.approx(report.seconds)
@@ -415,3 +419,34 @@ def test_a_driver_unlike_the_measuring_machines_checks_the_model_but_times_nothi
     assert rows_of(burnish.compile(MODEL, **options())) == [("database", 1)] * 2
     with pytest.raises(burnish.OptionError, match="cannot be timed here"):
         burnish.tune(MODEL, backends="c,native", choose_backends=True, **how)
+
+
+def test_a_large_product_is_tuned_by_a_process_that_has_run_no_model():
+    """On a CPU with AMX, the process that times the candidates must ask for the permission to use it."""
+    model, feeds = layers(256, 256, rows=128), {"x0": normal(128, 256)}
+    onnx.save(model, "large.onnx")
+    done = subprocess.run([*BURNISH_FOR_20_TRIALS, "tune", "large.onnx"], capture_output=True, text=True, check=True)
+    assert "Illegal instruction" not in done.stdout + done.stderr
+    compiled = burnish.compile(model)
+    assert [kernel.source for kernel in manifest_of(compiled).kernels] == ["database"]
+    assert_same(compiled.session().run(None, feeds), reference(model, feeds))
+
+
+@pytest.mark.filterwarnings("ignore:only the kernels are checked")
+@pytest.mark.parametrize(("amx_seconds", "uses_amx"), [(1, 1), (2.5, 0)])
+def test_a_choice_made_without_amx_is_measured_against_it(monkeypatch, amx_seconds, uses_amx):
+    """The vector units take 3 seconds by default and 2 at best. Both targets have the same records."""
+    model, without = layers(256, 256, rows=128), "x86-64-v4,+avx512vnni"
+    (task,) = tuning.extract_tasks(model, target=without, threads=1)
+    best = task.space.complete({"contraction.rows": 1, "contraction.unroll": 1, "contraction.vectors": 1})
+    with tuning.Database("tuned.db") as database:
+        database.add([replace(task.choice(), schedule=best, speedup=1.5)])
+
+    def seconds(_, schedule):
+        return amx_seconds if schedule["contraction.amx"] else 2 if best.items() <= schedule.items() else 3
+
+    monkeypatch.setattr(ModelBenchmark, "time_models", lambda *_: [[[{task.name: 1.0}, {task.name: 0.8}]] * 2])
+    options = {"target": WITH_AMX, "threads": 1, "db": "tuned.db"}
+    burnish.tune(model, trials=16, **options, **Fake(seconds).parts)
+    (kernel,) = manifest_of(burnish.compile(model, **options)).kernels
+    assert (kernel.source, kernel.schedule["contraction.amx"]) == ("database", uses_amx)

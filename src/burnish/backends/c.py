@@ -10,6 +10,7 @@ from burnish.compiler.ir.loops import Function
 from burnish.compiler.ir.program import Kernel
 from burnish.compiler.linking.modules import Module
 from burnish.compiler.schedule.contraction import ContractionSchedule
+from burnish.compiler.schedule.contraction.decisions import strip_width
 from burnish.compiler.schedule.contraction.operands import Operands
 from burnish.compiler.schedule.families import Schedule
 from burnish.compiler.schedule.nest import NestSchedule
@@ -28,7 +29,7 @@ _FLAGS = ("sse4.2", "avx2", "fma")  # of the target's features, those that every
 def _schedule(stage: Stage, target: Target) -> Schedule:
     """Return a fixed schedule with one lane. Other than a contraction's, a task has about TASK_WORK operations."""
     if stage.family == "contraction":
-        _, m, n, _ = Operands.of(stage).sizes
+        _, m, n, _ = (operands := Operands.of(stage)).sizes
         return ContractionSchedule(
             lanes=1,
             vectors=min(n, TILE_VECTORS * min(target.lanes(4), MOST_LANES)),
@@ -38,6 +39,7 @@ def _schedule(stage: Stage, target: Target) -> Schedule:
             unroll=1,
             prefetch=False,
             loop_epilogue=True,
+            strip=strip_width(operands, target),
         )
     work = max(nominal(stage.points), 1)
     *_, second_last_extent, last_extent = (1, 1, *(max(nominal(axis.extent), 1) for axis in stage.outer_axes))

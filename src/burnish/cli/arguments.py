@@ -17,12 +17,16 @@ build_func_flag = click.option(
     "--build-func",
     default="default",
     metavar="default|tar|wheel|ndk|MODULE:FUNCTION",
-    help="What makes one file of the object files.",
+    help="How to link or package the compiled code.",
 )
 choose_backends_flag = click.option(
-    "--choose-backends", is_flag=True, help="Measure each region against native code, and keep the faster."
+    "--choose-backends", is_flag=True, help="Time other back ends against native code, and keep the faster."
 )
-device_flag = click.option("--device", metavar="URL", help="ssh://user@host, adb://serial or qemu://.")
+device_flag = click.option(
+    "--device",
+    metavar="URL",
+    help="Use another machine or an emulator: ssh://user@host, adb://serial, qemu:// or node://.",
+)
 inputs_flag = click.option(
     "--inputs", type=Path, multiple=True, metavar="FILE", help="An .npz file, or .npy or ONNX .pb files."
 )
@@ -36,14 +40,24 @@ _COMPILER_FLAGS = (
         help="Fix or bound a named dimension. The others stay free.",
     ),
     click.option("--shape", multiple=True, metavar="INPUT=1x3x224x224", help="Fix an input's whole shape."),
-    click.option("--target", default="native", help="The CPU to compile for."),
+    click.option(
+        "--target",
+        multiple=True,
+        default=["native"],
+        help="The CPU to compile for. Repeat it, or give x86-64-any or aarch64-any, for several in one library.",
+    ),
     click.option(
         "--threads", type=click.IntRange(min=1), metavar="N", help="Threads to use. Default: the usable cores."
     ),
     click.option("--name", default="model", help="The prefix of every exported C symbol."),
-    click.option("--exact", is_flag=True, help="Only direct sums, which keep subnormal numbers."),
     click.option(
-        "--precision", default="float32", metavar="float32|bf16", help="Of the operands of products with weights."
+        "--exact", is_flag=True, help="Use neither Winograd's nor Strassen's method, and keep subnormal numbers."
+    ),
+    click.option(
+        "--precision",
+        default="float32",
+        metavar="float32|bf16",
+        help="bf16 rounds the operands of products with weights.",
     ),
     click.option("--db", metavar="FILE|NONE", help="The tuning database. Default: yours."),
     click.option("--records", multiple=True, metavar="FILE", help="Extra record files."),
@@ -52,7 +66,7 @@ _COMPILER_FLAGS = (
         "--backends",
         default="native",
         metavar="dnnl,c,native",
-        help="In order of priority. dnnl:Conv+Relu limits one to operators.",
+        help="The back ends, in order of priority. dnnl:Conv+Relu limits one to those operators.",
     ),
 )
 _NUMBER = r"([0-9]*\.?[0-9]+)"
@@ -63,12 +77,14 @@ def compiler_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Add the compiler's flags to a command, which receives them as one parameter, `options`."""
 
     @wraps(command)
-    def with_options(dim: Sequence[str], shape: Sequence[str], **values: Any) -> None:
+    def with_options(dim: Sequence[str], shape: Sequence[str], target: Sequence[str], **values: Any) -> None:
         dims = _parse_assignments("--dim", dim, "[0-9]+(:[0-9]+)?", "NAME=N or NAME=LO:HI")
         bounds = {name: (sizes[0], sizes[-1]) for name, sizes in dims.items()}
         shapes = _parse_assignments("--shape", shape, "([0-9]+(x[0-9]+)*)?", "INPUT=1x3x224x224")
-        fields = ("target", "threads", "name", "exact", "precision", "db", "records", "hub", "backends")
-        options = Options(bounds, shapes, **{field: values.pop(field) for field in fields})
+        fields = ("threads", "name", "exact", "precision", "db", "records", "hub", "backends")
+        options = Options(
+            bounds, shapes, target[0] if len(target) == 1 else target, **{field: values.pop(field) for field in fields}
+        )
         command(options=options, **values)
 
     decorated: Callable[..., None] = with_options

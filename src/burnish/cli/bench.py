@@ -1,7 +1,7 @@
 """The `bench` command, which times a model here, here against other engines (its peers), or on a device."""
 
-import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -10,8 +10,8 @@ import click
 from burnish.cli import reports
 from burnish.cli.arguments import compiler_flags, device_flag, inputs_flag, json_flag, source_argument
 from burnish.cli.arrays import inputs_for_timing
-from burnish.cli.devices import open_on_device
-from burnish.cli.sources import is_library, open_or_compile
+from burnish.cli.devices import open_on_device, warn_if_emulated
+from burnish.cli.sources import is_library, onnx_file, open_or_compile
 from burnish.files import self_removing_folder
 from burnish.measuring.peers.engines import Feeds, check_peer
 from burnish.measuring.peers.timing import EngineConfig, Timing, time_engines
@@ -31,8 +31,8 @@ class _Times:
 @click.command()
 @source_argument
 @inputs_flag
-@click.option("--vs", default="", metavar="onnxruntime,openvino", help="The peers to compare with.")
-@click.option("--against", type=Path, metavar="MODEL", help="With a library: the peers' model.")
+@click.option("--vs", default="", show_default=False, metavar="onnxruntime,openvino", help="Other engines to time.")
+@click.option("--against", type=Path, metavar="MODEL", help="With a library: the model for the other engines.")
 @click.option("--rounds", type=click.IntRange(min=1), default=5, help="Turns of half a second for each engine.")
 @device_flag
 @json_flag
@@ -47,7 +47,7 @@ def bench(
     as_json: bool,
     options: Options,
 ) -> None:
-    """Time a model or a library, alone or against its peers."""
+    """Time a model or a library, alone or against other engines."""
     listed = [name.strip() for name in vs.split(",") if name.strip()]
     peers = list(dict.fromkeys(listed))
     for peer in peers:
@@ -82,21 +82,20 @@ def _time_here(
         session.run(None, feeds)
         threads = session.threads
     fixed = {key: size[0] for key, size in options.dims.items() if isinstance(size, tuple) and size[0] == size[1]}
-    with self_removing_folder() as folder:
+    with self_removing_folder() as folder, onnx_file(against or source) if peers else nullcontext(source) as file:
         library = source
         if not is_library(source):  # Each engine runs in a process of its own, which needs a file to load.
             library = folder / "model.so"
             model.export_library(library)
         engines = [EngineConfig("burnish", library, threads)]
-        engines += [EngineConfig(peer, against or source, threads, fixed) for peer in peers]
+        engines += [EngineConfig(peer, file, threads, fixed) for peer in peers]
         return _Times(threads, feeds, time_engines(engines, feeds, rounds, ROUND_S))
 
 
 def _time_on_device(url: str, source: Path, options: Options, inputs: Sequence[Path], rounds: int) -> _Times:
     with open_on_device(source, options, url) as model:
         is_emulated = model.device.cpu.is_emulated
-        if is_emulated:
-            warnings.warn(f"the CPU of {url} is emulated, so these times mean nothing", stacklevel=1)
+        warn_if_emulated(model.device)
         feeds = inputs_for_timing(model, inputs)
         session = model.session(options.threads)
         return _Times(session.threads, feeds, [Timing.of(session.time(feeds, rounds * ROUND_S))], is_emulated)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -23,9 +24,13 @@ from burnish.cli.arguments import (
 )
 from burnish.model import CompiledModel, check_export, manifest_of
 from burnish.options import Options
+from burnish.pytorch import as_onnx
 from burnish.records.database import database_path
 from burnish.records.lines import write_records
-from burnish.target import Target
+from burnish.target import Target, system_of
+
+if TYPE_CHECKING:
+    from burnish.compiler.frontend.reader import ModelSource
 
 
 @click.command("compile")
@@ -54,11 +59,12 @@ def compile_command(
     refuse_overwriting(output, model, *map(Path, options.records))
     check_export(output, build_func)
     tuning_seconds = seconds_of(tune, "--tune")
+    source = as_onnx(model)
     with ExitStack() as stack:
         target = None
         if tuning_seconds is not None:
             options, target = stack.enter_context(
-                _tuned(model, options, tuning_seconds, build_func, device, choose_backends)
+                _tuned(source, options, tuning_seconds, build_func, device, choose_backends)
             )
         elif device is not None:
             from burnish.cli.devices import device_target
@@ -67,7 +73,7 @@ def compile_command(
         from burnish.compiler.pipeline import compile_model  # Help and usage errors need not wait for the compiler.
 
         with progress.reporting() as report:
-            compiled = CompiledModel(compile_model(model, options, target=target))
+            compiled = CompiledModel(compile_model(source, options, target=target))
             written = compiled.export_library(output, build_func)
     _print_summary(compiled, written, build_func, time.perf_counter() - start)
     if timings:
@@ -77,7 +83,7 @@ def compile_command(
 
 @contextmanager
 def _tuned(
-    model: Path, options: Options, seconds: float, build_func: str, device: str | None, choose_backends: bool
+    model: "ModelSource", options: Options, seconds: float, build_func: str, device: str | None, choose_backends: bool
 ) -> Iterator[tuple[Options, Target | None]]:
     """Tune the model, and yield the options and the target with which the compiler finds the results."""
     from burnish.cli.tuning import run_tuner, summarize_tuning
@@ -99,6 +105,6 @@ def _print_summary(compiled: CompiledModel, output: Path, build_func: str, secon
     print(reports.schedule_sources(manifest), file=sys.stderr)
     kernels = "1 kernel" if len(manifest.kernels) == 1 else f"{len(manifest.kernels)} kernels"
     details = f"{kernels} for {manifest.target}, {output.stat().st_size / 1e6:.1f} MB, {seconds:.1f} s"
-    companion = output.with_suffix(".mjs" if manifest.architecture == "wasm32" else ".h")
+    companion = output.with_suffix(system_of(manifest.triple).interface_suffix)
     files = output if build_func == "wheel" else f"{output} and {companion}"
     print(f"wrote {files}: {details}", file=sys.stderr)

@@ -3,6 +3,7 @@
 The compiler is imported only for a model, because a library runs without it.
 """
 
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -13,6 +14,7 @@ from burnish.measuring.devices.cpu import before_connecting
 from burnish.measuring.devices.device import Device
 from burnish.measuring.devices.device_model import DeviceModel
 from burnish.options import Options
+from burnish.pytorch import as_onnx
 from burnish.runtime.library import LibraryFile
 from burnish.target import Target
 
@@ -36,19 +38,24 @@ def library_on_device(path: Path, url: str) -> Iterator[DeviceModel]:
 def _compiled_on_device(path: Path, options: Options, url: str) -> Iterator[DeviceModel]:
     from burnish.compiler.pipeline import compile_model
 
-    with Device(url, _triple_of(options)) as device:
+    with device_for(url, options) as device:
         target = device.cpu.target(options.target, options.threads)
-        yield DeviceModel(compile_model(path, options, target=target), device)
+        yield DeviceModel(compile_model(as_onnx(path), options, target=target), device)
 
 
 def device_target(url: str, options: Options) -> Target:
     """Connect to the device only to learn its CPU and caches."""
-    with Device(url, _triple_of(options)) as device:
+    with device_for(url, options) as device:
         return device.cpu.target(options.target, options.threads)
 
 
-def _triple_of(options: Options) -> str:
-    """The triple that qemu:// should emulate. Finding it also checks the options before any connection is made."""
+def device_for(url: str, options: Options) -> Device:
+    """The options say what qemu:// should emulate. They are checked here, before any connection is made."""
     from burnish.compiler.pipeline import target_of
 
-    return target_of(replace(options, target=before_connecting(options.target))).triple
+    return Device(url, target_of(replace(options, target=before_connecting(options.target))).triple)
+
+
+def warn_if_emulated(device: Device) -> None:
+    if device.cpu.is_emulated:
+        warnings.warn(f"the CPU of {device.route.url} is emulated, so these times mean nothing", stacklevel=1)

@@ -21,6 +21,7 @@ _EXTRA = ("tokenizers", "jinja2")
 @click.command("generate")
 @click.argument("path", type=Path, metavar="FOLDER")
 @click.option("--prompt", required=True, metavar="TEXT", help="The user's message, or with --raw the text to continue.")
+@click.option("--model", metavar="FILE", help="The ONNX file within the folder, such as onnx/model_q4.onnx.")
 @click.option("--raw", is_flag=True, help="Do not apply the folder's chat template.")
 @click.option("--max-new-tokens", type=click.IntRange(min=1), default=256, metavar="N", help="The most to generate.")
 @click.option(
@@ -39,7 +40,7 @@ _EXTRA = ("tokenizers", "jinja2")
 @click.option("--seed", type=click.IntRange(min=0), metavar="N", help="Makes the draws repeatable.")
 @click.option("--threads", type=click.IntRange(min=1), metavar="N", help="Threads to use. Default: the usable cores.")
 def generate_command(
-    path: Path, prompt: str, raw: bool, max_new_tokens: int, threads: int | None, **sampling: Any
+    path: Path, prompt: str, model: str | None, raw: bool, max_new_tokens: int, threads: int | None, **sampling: Any
 ) -> None:
     """Generate text with the language model in a folder."""
     if missing := [name for name in _EXTRA if find_spec(name) is None]:
@@ -47,7 +48,7 @@ def generate_command(
     from burnish.generation.chat import render_chat
     from burnish.generation.text import Tokenizer
 
-    folder = ModelFolder.read(path)
+    folder = ModelFolder.read(path, model)
     tokenizer = Tokenizer(folder.tokenizer)
     template = None if raw else folder.chat_template
     # A template writes the special tokens itself.

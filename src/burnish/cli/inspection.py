@@ -10,6 +10,7 @@ from burnish.cli.arguments import compiler_flags, json_flag
 from burnish.cli.sources import is_library, open_or_compile
 from burnish.model import SOURCE_FORMATS, CompiledModel, manifest_of
 from burnish.options import Options
+from burnish.pytorch import as_onnx
 from burnish.records.database import is_database
 
 
@@ -32,7 +33,7 @@ def _ir_after_passes(source: Path, passes: Sequence[str], options: Options) -> d
         raise click.BadParameter("passes run on a model, and this is a library", param_hint="--after")
     from burnish.compiler.pipeline import PASS_NAMES, ir_after  # A library or a database needs no compiler.
 
-    texts = ir_after(PASS_NAMES if "all" in passes else passes, source, options)
+    texts = ir_after(PASS_NAMES if "all" in passes else passes, as_onnx(source), options)
     return {f"after {name}": text for name, text in texts.items()}
 
 
@@ -46,7 +47,7 @@ def _ir_after_passes(source: Path, passes: Sequence[str], options: Options) -> d
 def inspect(
     source: Path, after: Sequence[str], code: str | None, kernel: str | None, as_json: bool, options: Options
 ) -> None:
-    """Show the ports and kernels of a model or a library, or its IR or code; or count a database's records."""
+    """Show a model's or a library's inputs, outputs, kernels, IR or code; or count a database's records."""
     if source.suffix in (".db", ".sqlite", ".sqlite3") or is_database(source):
         records.print_database(source, as_json)
         return

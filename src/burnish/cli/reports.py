@@ -8,7 +8,9 @@ from dataclasses import asdict
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from burnish.runtime.manifest import FORMAT_VERSION, Manifest, ModuleInfo, NodeInfo
+from burnish.runtime.manifest import Manifest, ModuleInfo, NodeInfo
+from burnish.target.host import can_run
+from burnish.target.variants import forced_variant
 
 if TYPE_CHECKING:
     from burnish.measuring.profiling.profile import Profile
@@ -43,11 +45,31 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 def library_report(manifest: Manifest) -> dict[str, Any]:
     report = asdict(manifest)
     del report["constants"]
-    return {"format": FORMAT_VERSION, **report, "weight_bytes": sum(entry.bytes for entry in manifest.constants)}
+    report["weight_bytes"] = sum(entry.bytes for entry in manifest.constants)
+    if len(manifest.variants) > 1:
+        report["variant_here"] = _variant_here(manifest)
+    return {"format": manifest.format, **report}
+
+
+def _variant_here(manifest: Manifest) -> str | None:
+    """The variant that a session would run on this machine. The library's own code is not asked, and need not load."""
+    usable = (each.name for each in manifest.variants if can_run(manifest.triple, each.features))
+    return next((name for name in usable if forced_variant() in ("", name)), None)
+
+
+def _print_variants(manifest: Manifest) -> None:
+    if len(manifest.variants) == 1:
+        print(f"target   {manifest.target} ({' '.join(manifest.features) or 'baseline'})")
+        print(f"system   {manifest.triple}")
+        return
+    here = _variant_here(manifest)
+    print(f"target   {manifest.triple}, in {len(manifest.variants)} variants; this machine would run {here or 'none'}")
+    for each in manifest.variants:
+        print(f"variant  {each.name} ({' '.join(each.features) or 'baseline'})")
 
 
 def print_library(manifest: Manifest) -> None:
-    print(f"target   {manifest.target} ({' '.join(manifest.features) or 'baseline'})")
+    _print_variants(manifest)
     print(f"threads  {manifest.threads or 'the usable cores'}")
     print(f"weights  {library_report(manifest)['weight_bytes'] / 1e6:.1f} MB")
     print(f"symbols  {manifest.name}_*, from burnish {manifest.compiler}\n")
@@ -103,7 +125,8 @@ def schedule_sources(manifest: Manifest) -> str:
 
 def print_profile(profile: "Profile") -> None:
     roof = profile.roofline
-    print(f"{profile.ms:.3f} ms on {profile.cpu} with {profile.threads} threads; inputs: {dict(profile.inputs)}")
+    time = f"{profile.regime}: {profile.ms:.3f} ms".removeprefix(": ")
+    print(f"{time} on {profile.cpu} with {profile.threads} threads; inputs: {profile.described_inputs!a}")
     rates = (
         f"{roof.weight_bytes_per_s / 1e9:.0f} GB/s for weights, {roof.cache_bytes_per_s / 1e9:.0f} GB/s from the cache"
     )

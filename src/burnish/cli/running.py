@@ -20,7 +20,7 @@ from burnish.cli.arguments import (
     source_argument,
 )
 from burnish.cli.arrays import inputs_for_verifying, read_inputs, write_outputs
-from burnish.cli.sources import open_or_compile
+from burnish.cli.sources import onnx_file, open_or_compile
 from burnish.errors import BurnishError
 from burnish.measuring.peers.accuracy import relative_error
 from burnish.measuring.peers.engines import RunFunction, open_engine
@@ -78,7 +78,8 @@ def verify(
         feeds = inputs_for_verifying(model, inputs)
         session = model.session()
         actual = session.run(None, feeds)
-    run_again, expected = open_engine("onnxruntime", against, feeds, session.threads, {})
+    with onnx_file(against) as file:
+        run_again, expected = open_engine("onnxruntime", file, feeds, session.threads, {})
     errors, random = [math.inf] * len(actual), set()
     if len(actual) == len(expected):
         errors = list(map(relative_error, actual, expected))

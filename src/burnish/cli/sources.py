@@ -1,22 +1,28 @@
 """Turns a MODEL|LIB argument into a compiled model on this machine."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import click
 
+from burnish.files import self_removing_folder
 from burnish.model import CompiledModel
 from burnish.options import Options
+from burnish.pytorch import as_onnx, is_saved_program
 from burnish.runtime.elf import is_elf
 from burnish.runtime.library import LibraryFile
 
 
 def is_library(path: Path) -> bool:
-    """Whether it is an ELF file or is named .so. The name counts so that a damaged library is reported as a library."""
+    """Whether it is an ELF file or has a library's suffix, which counts so that a damaged one is reported as such."""
+    if path.suffix in (".so", ".dll", ".wasm"):
+        return True
     try:
         with path.open("rb") as file:
-            return (path.is_file() and is_elf(file.read(4))) or path.suffix == ".so"
+            return path.is_file() and is_elf(file.read(4))
     except OSError:
-        return path.suffix == ".so"
+        return False
 
 
 def refuse_compiler_flags(options: Options) -> None:
@@ -32,4 +38,17 @@ def open_or_compile(path: Path, options: Options) -> CompiledModel:
         return CompiledModel(LibraryFile(path))
     from burnish.compiler.pipeline import compile_model  # A library runs without the compiler.
 
-    return CompiledModel(compile_model(path, options))
+    return CompiledModel(compile_model(as_onnx(path), options))
+
+
+@contextmanager
+def onnx_file(path: Path) -> Iterator[Path]:
+    """A file that the peers can read, for a MODEL argument."""
+    if not is_saved_program(path):
+        yield path
+        return
+    file = as_onnx(path)
+    from burnish.pytorch.models import save_onnx  # only now that PyTorch is known to be installed
+
+    with self_removing_folder() as folder:
+        yield save_onnx(file, folder)

@@ -25,14 +25,18 @@ from burnish.cli.arguments import (
     seconds_of,
 )
 from burnish.options import Options
+from burnish.pytorch import as_onnx
 from burnish.records.database import database_path
+from burnish.target import target_names, variant_name
+from burnish.target.variants import VARIANT_VARIABLE
 
 if TYPE_CHECKING:
+    from burnish.compiler.frontend.reader import ModelSource
     from burnish.tuning import RegionChoice, TuningReport
 
 
 def run_tuner(
-    model: Path,
+    model: "ModelSource",
     options: Options,
     seconds: float | None,
     build_func: str,
@@ -59,10 +63,13 @@ def run_tuner(
         tuner = TunerOptions(
             seconds, trials, scheduler, setup, callbacks=[progress], choose_backends=choose_backends, read_inputs=reader
         )
-        report = tune_model(model, options, tuner, start)
+        report = tune_model(as_onnx(model), options, tuner, start)
     if device and database_path(options.db):
-        flags = "--target {target} --threads {threads}".format(**report.options)
-        print(f"`compile` finds these results with {flags}", file=sys.stderr)
+        targets = " ".join(f"--target {name}" for name in target_names(report.options["target"]))
+        print(f"`compile` finds these results with {targets} --threads {report.options['threads']}", file=sys.stderr)
+    if (target := report.tuned_for) and target.variants:
+        how = f"for another, tune on a machine that runs it, or name a lower one in ${VARIANT_VARIABLE}"
+        print(f"tuned the variant {variant_name(target)}; {how}", file=sys.stderr)
     return report
 
 
@@ -81,6 +88,8 @@ def summarize_tuning(report: "TuningReport") -> str:
         text += f"; the whole model is {report.speedup:.3f} times as fast as untuned"
     if report.interval:
         text += " (expect {:.2f} to {:.2f})".format(*report.interval)
+    if report.regimes:
+        text += ", " + " and ".join(f"{speedup:.3f} in a {name}" for name, speedup in report.regimes.items())
     if not report.kept:
         text += ", so the defaults stay"
     if report.regions:
@@ -105,7 +114,7 @@ def _json_report(report: "TuningReport") -> dict[str, Any]:
     fields = ("name", "weight", "flop", "seconds", "speedup", "build_errors", "run_errors", "ended", "best")
     tasks = [{name: getattr(task, name) for name in fields} | {"trials": len(task.trials)} for task in report.tasks]
     counts = ("trials", "candidates", "seconds", "phases", "interrupted")
-    results = ("speedup", "interval", "kept", "untuned_bytes", "tuned_bytes")
+    results = ("speedup", "interval", "regimes", "kept", "untuned_bytes", "tuned_bytes")
     totals = {name: getattr(report, name) for name in (*counts, *results)}
     regions = [asdict(region) | {"work": region.work.text} for region in report.regions]
     error = reports.finite_or_none(report.error)

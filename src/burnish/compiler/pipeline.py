@@ -1,7 +1,7 @@
 """The whole compiler, as one list of passes."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -13,9 +13,10 @@ from burnish.backends.registry import find_backends
 from burnish.compiler.assemble import printer, verify
 from burnish.compiler.assemble.constants import pack_constants
 from burnish.compiler.assemble.emit import emit_library
-from burnish.compiler.assemble.executable import Executable
+from burnish.compiler.assemble.executable import Executable, Variants
 from burnish.compiler.assemble.memory import plan_memory
-from burnish.compiler.assemble.steps import Scheduler, lower_kernels, schedule_kernels
+from burnish.compiler.assemble.sharing import Scheduler
+from burnish.compiler.assemble.steps import lower_kernels, schedule_kernels
 from burnish.compiler.codegen.objects import ObjectCompiler
 from burnish.compiler.frontend.importer import import_model, known_operators
 from burnish.compiler.frontend.reader import ModelSource, read_model
@@ -38,7 +39,7 @@ from burnish.records.lookup import lookup_schedule
 from burnish.records.regions import lookup_veto
 from burnish.records.sources import Sources
 from burnish.runtime.session import check_threads
-from burnish.target import Target, find_target
+from burnish.target import Target, find_target, variant_name, variants_of
 from burnish.target.precision import at_precision
 
 
@@ -51,6 +52,7 @@ class Compilation:
     given_sources: Sources | None = None
     scheduler: Scheduler | None = None  # by default, the records' schedules
     veto: Veto | None = None  # by default, a region goes to native code if the records say that this is faster
+    given_variants: Sequence[Target] = ()  # by default, all of the target's
 
     @cached_property
     def target(self) -> Target:
@@ -61,13 +63,17 @@ class Compilation:
         return self.given_sources or Sources(self.options.db, self.options.records, self.options.hub)
 
     @cached_property
-    def objects(self) -> ObjectCompiler:
-        return ObjectCompiler(self.target)
+    def variants(self) -> Sequence[Target]:
+        return self.given_variants or variants_of(self.target)
+
+    @cached_property
+    def compilers(self) -> dict[Target, ObjectCompiler]:
+        return {target: ObjectCompiler(target) for target in self.variants}
 
     def close(self) -> None:
-        """End the workers that `objects` may have started."""
-        if "objects" in vars(self):
-            self.objects.close()
+        """End the workers that the compilers may have started."""
+        for compiler in vars(self).get("compilers", {}).values():
+            compiler.close()
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,29 +88,53 @@ def _import(model: ModelSource, compilation: Compilation) -> Graph:
     options = compilation.options
     custom = custom_definitions(options.custom_ops)
     find_backends(options.backends, {*known_operators(), *custom})  # a bad list is refused before a long import
-    return import_model(read_model(model), options, custom)
+    has_amx = options.precision == "bf16" and "amx-bf16" in compilation.target.features
+    return import_model(read_model(model), options, custom, has_amx=has_amx)
 
 
 def _partition(graph: Graph, compilation: Compilation) -> Graph:
     def recorded_veto(part: Part) -> str:
-        return lookup_veto(compilation.sources, compilation.target, part)
+        return lookup_veto(compilation.sources, compilation.variants[0], part)
 
     options = compilation.options
     backends = find_backends(options.backends, {*known_operators(), *custom_definitions(options.custom_ops)})
     return remove_unused(partition(graph, backends, compilation.veto or recorded_veto))
 
 
-def _schedule(program: Program, compilation: Compilation) -> Executable:
+def _schedule(program: Program, compilation: Compilation) -> Variants:
     scheduler = compilation.scheduler or partial(lookup_schedule, compilation.sources)
-    return schedule_kernels(program, compilation.target, scheduler, compilation.options.name)
+    return schedule_kernels(program, compilation.variants, scheduler, compilation.options.name)
 
 
-def _lower(executable: Executable, compilation: Compilation) -> Executable:
-    return lower_kernels(executable, compilation.objects)
+def _lower(variants: Variants, compilation: Compilation) -> Variants:
+    return tuple(lower_kernels(each, compilation.compilers) for each in variants)
 
 
-def _emit(executable: Executable, compilation: Compilation) -> Bundle:
-    return emit_library(executable, compilation.objects, check_threads(compilation.options.threads))
+def _memory(variants: Variants, _: Compilation) -> Variants:
+    return tuple(map(plan_memory, variants))
+
+
+def _emit(variants: Variants, compilation: Compilation) -> Bundle:
+    return emit_library(variants, compilation.compilers, check_threads(compilation.options.threads))
+
+
+def _over_variants(
+    name: str,
+    run: Callable[[Any, Compilation], Variants],
+    verify: Callable[[Executable], None],
+    format: Callable[[Executable], str],
+) -> Pass:
+    """A pass whose result has an executable for each target. Each is verified and printed by itself."""
+
+    def verify_each(variants: Variants) -> None:
+        for each in variants:
+            verify(each)
+
+    def format_each(variants: Variants) -> str:
+        titles = (f"# variant {variant_name(each.target)}\n" if len(variants) > 1 else "" for each in variants)
+        return "\n\n".join(title + format(each) for title, each in zip(titles, variants, strict=True))
+
+    return Pass(name, run, verify_each, format_each)
 
 
 PASSES = (
@@ -116,11 +146,11 @@ PASSES = (
     Pass("fuse", lambda graph, _: fuse(graph), verify_families, format_graph),
     Pass("layout", lambda graph, _: choose_layouts(graph), verify_flat, format_graph),
     Pass("kernels", lambda graph, how: extract_kernels(graph, how.options.exact), verify_program, format_program),
-    # These fill in an executable, which becomes the parts of a library, and then its file.
-    Pass("schedule", _schedule, verify.verify_plans, printer.format_plans),
-    Pass("lower", _lower, verify.verify_steps, printer.format_loops),
-    Pass("pack", lambda executable, _: pack_constants(executable), verify.verify_constants, printer.format_places),
-    Pass("memory", lambda executable, _: plan_memory(executable), verify.verify_memory, printer.format_places),
+    # These fill in an executable for each target. Those become the parts of a library, and then its file.
+    _over_variants("schedule", _schedule, verify.verify_plans, printer.format_plans),
+    _over_variants("lower", _lower, verify.verify_steps, printer.format_loops),
+    _over_variants("pack", lambda ir, _: pack_constants(ir), verify.verify_constants, printer.format_places),
+    _over_variants("memory", _memory, verify.verify_memory, printer.format_places),
     Pass("emit", _emit, verify.verify_bundle, printer.format_bundle),
     Pass("link", lambda bundle, _: as_library_file(bundle), verify.verify_library, printer.format_library),
 )
@@ -162,14 +192,14 @@ def plan(model: ModelSource | Graph, options: Options, veto: Veto | None = None)
 
 
 def build_library(program: Program, target: Target, scheduler: Scheduler, name: str, threads: int | None) -> Bundle:
-    """What `compile_model` does after `plan`, with the caller's schedules."""
-    compilation = Compilation(Options(name=name, threads=threads), target, scheduler=scheduler)
+    """What `compile_model` does after `plan`, with the caller's schedules. Of several variants it builds only this."""
+    compilation = Compilation(Options(name=name, threads=threads), target, scheduler=scheduler, given_variants=[target])
     bundle: Bundle = run_passes(program, compilation, "schedule", "emit")
     return bundle
 
 
 def target_of(options: Options) -> Target:
-    """Also checks the options that need no model."""
+    """Of several variants, the one that this machine would run. Also checks the options that need no model."""
     if not isinstance(options.name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", options.name):
         cause = f"the name {options.name!r} cannot start a C symbol"
         raise OptionError(cause, fix="use a letter, then letters, digits or _")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from burnish.errors import InputError, OptionError
-from burnish.generation.decoder import Decoder
+from burnish.generation.decoder import ContextFullError, Decoder
 from burnish.generation.sampling import Sampler
 from burnish.runtime.session import Session
 
@@ -47,7 +47,12 @@ def generate(
     def tokens() -> Iterator[int]:
         new = prompt
         for _ in range(decoder.most_new_tokens):
-            token = sampler.choose(decoder.logits_after(new))
+            try:
+                token = sampler.choose(decoder.logits_after(new))
+            except ContextFullError:
+                if new is prompt:
+                    raise
+                return
             if token in stops:
                 return
             yield token

@@ -21,7 +21,8 @@ class ModelFolder:
     context_length: int | None
 
     @staticmethod
-    def read(folder: Path) -> "ModelFolder":
+    def read(folder: Path, model: str | None = None) -> "ModelFolder":
+        """`model` is the ONNX file's path within the folder, if that is not to be found by the usual names."""
         if not folder.is_dir():
             cause = "it is not a folder" if folder.exists() else "there is no such folder"
             raise ModelError(cause, where=str(folder), fix="name the folder that has the model and its tokenizer.json")
@@ -29,7 +30,7 @@ class ModelFolder:
             _Config(folder / f"{name}.json")
             for name in ("genai_config", "config", "generation_config", "tokenizer_config", "special_tokens_map")
         )
-        named = genai.get(str, "model", "decoder", "filename")
+        named = model or genai.get(str, "model", "decoder", "filename")
         return ModelFolder(
             model=_first_file(folder, (named,) if named else _MODEL_FILES),
             tokenizer=_first_file(folder, ("tokenizer.json",)),
@@ -100,7 +101,9 @@ def _first_file(folder: Path, names: tuple[str, ...]) -> Path:
     for name in names:
         if (folder / name).is_file():
             return folder / name
-    raise ModelError(f"the folder has no {' or '.join(names)}", where=str(folder))
+    others = [str(path.relative_to(folder)) for each in (folder, folder / "onnx") for path in each.glob("*.onnx")]
+    fix = f"--model can name {' or '.join(sorted(others))}" if others and names[0].endswith(".onnx") else ""
+    raise ModelError(f"the folder has no {' or '.join(names)}", where=str(folder), fix=fix)
 
 
 def _chat_template(path: Path, tokenizer: _Config) -> str | None:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from burnish.compiler.assemble.executable import PLACEHOLDER_SYMBOL
 from burnish.compiler.codegen.llvm import emit_exports, emit_kernel, emit_module
 from burnish.compiler.codegen.objects import ObjectCompiler
 from burnish.compiler.ir.expr import Tensor
 from burnish.compiler.ir.index import Symbol
 from burnish.compiler.ir.program import Recipe
 from burnish.compiler.linking.build_functions import BuildFunction
-from burnish.compiler.linking.relocatable import rename_symbols
+from burnish.compiler.linking.platforms import object_format
+from burnish.compiler.linking.platforms.objects import PLACEHOLDER_SYMBOL
 from burnish.compiler.schedule.plans import Lowered, Signature
 from burnish.errors import BuildError
 from burnish.target import Target
@@ -41,7 +41,8 @@ def build_artifact(lowered: Lowered, symbols: Sequence[Symbol], target: Target, 
 
     Each LLVM function is an object of its own, from the cache that `compile` uses, since candidates share most of them.
     """
-    names = [f"function_{number}" for number in range(len(lowered.functions))]
+    width = len(PLACEHOLDER_SYMBOL) - len("function_")
+    names = [f"function_{number:0{width}}" for number in range(len(lowered.functions))]
     definitions = [
         (name, definition)
         for name, function in zip(names, lowered.functions, strict=True)
@@ -52,7 +53,7 @@ def build_artifact(lowered: Lowered, symbols: Sequence[Symbol], target: Target, 
     with tempfile.TemporaryDirectory(prefix="burnish-") as folder:
         paths = [Path(folder, f"{each.name.replace(PLACEHOLDER_SYMBOL, name)}.o") for name, each in definitions]
         for path, (name, _), content in zip(paths, definitions, objects, strict=True):
-            path.write_bytes(rename_symbols(content, PLACEHOLDER_SYMBOL, name))
+            path.write_bytes(object_format(target.triple).renamed(content, name))
         output = Path(folder, f"kernel.{build_func.output_format}")
         build_func(str(output), list(map(str, paths)))
         if not output.is_file():

@@ -14,8 +14,7 @@ import numpy as np
 
 from burnish.compiler.ir.expr import Tensor
 from burnish.compiler.ir.index import size_at
-from burnish.compiler.linking.build_functions import SharedLibrary
-from burnish.compiler.linking.toolchain import find_toolchain
+from burnish.compiler.linking.build_functions import find_build_function
 from burnish.errors import LibraryError, RunError
 from burnish.measuring.artifact import TABLE_SYMBOL, Artifact
 from burnish.measuring.process import THIS_PROCESS, Process, ProcessBlock, Words
@@ -89,7 +88,7 @@ def _linked(objects_tar: bytes, triple: str) -> bytes:
                 place.write_bytes(data)
         except (OSError, tarfile.TarError) as error:
             raise LibraryError(str(error), where="cannot load the kernel") from error
-        path, link = Path(folder, "kernel.so"), SharedLibrary(find_toolchain(triple))
+        path, link = Path(folder, "kernel.so"), find_build_function("default", triple)
         link(str(path), list(map(str, objects)))
         return path.read_bytes()
 

@@ -15,7 +15,9 @@ from burnish.compiler.ir.node import substitute
 from burnish.compiler.ir.program import Call, Kernel, Program
 from burnish.compiler.ir.scalars import INT64, Array
 from burnish.measuring.activity import ActiveCall, Activity, depends_on_data, estimate_activity
+from burnish.measuring.regimes import Regime
 from burnish.measuring.sizes import RUNTIME_VALUES, Sizes
+from burnish.runtime.session import Session
 
 
 def with_fixed_noise(program: Program) -> Program:
@@ -28,17 +30,25 @@ def with_fixed_noise(program: Program) -> Program:
     return replace(program, steps=tuple(steps))
 
 
-def observe_activity(
-    program: Program, feeds: Mapping[str, Array], run: Callable[[Program], Sequence[Array]]
-) -> Activity:
-    """Find the activity of a run on `feeds`. If their shapes do not tell it, `run` must build and run a program.
+def observe_activities(
+    program: Program, regimes: Sequence[Regime], open_session: Callable[[Program], Session]
+) -> list[Activity]:
+    """Find the activity in each regime. If the inputs' shapes do not tell it, `open_session` must build a program.
 
-    If a call's sizes change during the run, it gets those of one time in the later half.
+    If a call's sizes change during a run, it gets those of one time in the later half.
     """
-    sizes = _sizes_in(program.graph, feeds)
-    if not depends_on_data(program.graph):
-        return estimate_activity(program, sizes)
-    entries, activity = iter(run(_with_probes(program))[-1].tolist()), []
+    all_sizes = [_sizes_in(program.graph, regime.feeds) for regime in regimes]
+    if depends_on_data(program.graph):
+        with open_session(_with_probes(program)) as session:
+            logs = [session.run(None, regime.feeds)[-1] for regime in regimes]
+        activities = [_logged(program, log, sizes) for log, sizes in zip(logs, all_sizes, strict=True)]
+    else:
+        activities = [estimate_activity(program, sizes) for sizes in all_sizes]
+    return [regime.performed(program, activity) for regime, activity in zip(regimes, activities, strict=True)]
+
+
+def _logged(program: Program, log: Array, sizes: Sizes) -> Activity:
+    entries, activity = iter(log.tolist()), []
     for call in program.calls:
         times = next(entries)
         values = [next(entries) if is_late(value) else size_at(value, sizes) for value in call.dimensions]

@@ -3,11 +3,11 @@
 import os
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping
 
 from burnish.compiler.ir.index import nominal
 from burnish.compiler.ir.scalars import Array
 from burnish.compiler.linking.bundle import Bundle
+from burnish.measuring.regimes import Regime
 from burnish.model import CompiledModel, temporary_library
 from burnish.runtime.library import LibraryFile
 from burnish.runtime.session import profile_steps
@@ -42,18 +42,21 @@ class TimedModel:
         with self.session:  # closed only afterwards, or the new session would get the same memory
             self.session = self.model.session(self._threads)
 
-    def run(self, feeds: Mapping[str, Array]) -> dict[str, float]:
+    def run(self, regime: Regime) -> dict[str, float]:
         """Run once. Return the seconds that each kernel, over all its calls, and each external region took."""
-        return self._by_kernel(profile_steps(self.session, feeds, len(self._kernels)))
+        return self._by_kernel(self._step_ns(regime))
 
-    def run_warm(self, feeds: Mapping[str, Array]) -> dict[str, float]:
+    def run_warm(self, regime: Regime) -> dict[str, float]:
         """Run twice and time the second run, for when another model has just evicted this one from the caches."""
-        self.run(feeds)
+        self.run(regime)
         start = time.perf_counter()
-        step_ns = profile_steps(self.session, feeds, len(self._kernels))
+        step_ns = self._step_ns(regime)
         whole_s = time.perf_counter() - start
         seconds = self._by_kernel(step_ns)
         return seconds | {OUTSIDE: max(whole_s - sum(seconds.values()), 0)}
+
+    def _step_ns(self, regime: Regime) -> Array:
+        return profile_steps(self.session, regime.outputs, regime.feeds, len(self._kernels))
 
     def _model_of(self, file: LibraryFile) -> CompiledModel:
         return CompiledModel(file)

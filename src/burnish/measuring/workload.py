@@ -12,6 +12,8 @@ from burnish.compiler.ir.graph import Stage, enclosing
 from burnish.compiler.ir.index import Index, Symbol, extents, product, size_at
 from burnish.compiler.ir.node import walk
 from burnish.compiler.ir.program import Kernel
+from burnish.compiler.schedule.contraction.amx import defaults as amx
+from burnish.compiler.schedule.contraction.operands import Operands
 from burnish.compiler.schedule.families import expanded
 from burnish.compiler.schedule.plans import algorithms
 from burnish.measuring.activity import Activity
@@ -49,7 +51,7 @@ class Workload:
 
     @property
     def costs(self) -> list[Cost]:
-        return [cost_of(self.kernel, sizes) for sizes in self.sizes]
+        return [cost_of(self.kernel, sizes, self.target) for sizes in self.sizes]
 
     @property
     def flop(self) -> float:
@@ -61,13 +63,21 @@ def bytes_at(tensor: Tensor, sizes: Sizes) -> int:
     return max(size_at(tensor.size, sizes), 0) * tensor.dtype.itemsize
 
 
-def cost_of(kernel: Kernel, sizes: Sizes) -> Cost:
+def cost_of(kernel: Kernel, sizes: Sizes, target: Target | None = None) -> Cost:
+    """With a `target`, the products that run on its AMX count for less."""
+
     def operations(stage: Stage) -> list[int]:
         return [max(size_at(count, sizes), 0) for count in _operations(stage)]
 
     def summing(stage: Stage) -> float:
         """The operations in the reductions, in float32 equivalents: a vector holds twice as many int16."""
-        width = unconverted(contraction_operands(stage)[0]).dtype.itemsize / 4 if stage.family == "contraction" else 1
+        if stage.family != "contraction":
+            return operations(stage)[0]
+        width = unconverted(contraction_operands(stage)[0]).dtype.itemsize / 4
+        operands = Operands.of(stage)
+        rows = max(size_at(product(extents(operands.rows)), sizes), 1)
+        if target and amx.can_run(stage, target) and amx.pays(stage, rows, target):
+            width *= amx.peak_share(operands)
         return operations(stage)[0] * width
 
     def moved(stages: Sequence[Stage], tensor: Tensor) -> int:
@@ -109,9 +119,9 @@ def _certain_operations(*roots: Expr) -> set[Op]:
     return {node for node in nodes if isinstance(node, Op)} | (_certain_operations(*beside) if beside else set())
 
 
-def call_costs(activity: Activity) -> list[Cost]:
+def call_costs(activity: Activity, target: Target | None = None) -> list[Cost]:
     """Return the cost of each call, for one of the times that it is made."""
-    cost = cache(lambda kernel, sizes: cost_of(kernel, dict(sizes)))
+    cost = cache(lambda kernel, sizes: cost_of(kernel, dict(sizes), target))
     return [cost(each.call.kernel, tuple(each.sizes.items())) for each in activity]
 
 

@@ -35,15 +35,29 @@ def fitted(kernel: Kernel, target: Target, schedule: Decisions, *, is_old: bool 
 
     Decisions that it leaves out get their defaults. But if it `is_old`, it keeps the code that it was measured with.
     """
+    schedule = with_amx_stated(schedule)
     follow = following(schedule)
 
     def pick(name: str, default: int, options: tuple[int, ...]) -> int:
-        if is_old and name.startswith("contraction") and (own := name.partition(".")[2]) in _BEFORE_REVISION_3:
+        stage, _, own = name.rpartition(".")
+        if is_old and stage.startswith("contraction") and own in _BEFORE_REVISION_3:
             return _BEFORE_REVISION_3[own](options)
         return follow(name, default, options)
 
     plan = make_plan(kernel, target, pick)
-    return plan if schedule.items() <= plan.values.items() else None
+    taken = {name: 0 for name in schedule if name.endswith(".amx")} | plan.values  # a target may lack that choice
+    if target.shares_weights:  # Winograd's inner product needs weights of its own, so it is off and not a decision.
+        taken = {name: 0 for name in schedule if name.endswith(".pairing")} | taken
+    return plan if schedule.items() <= taken.items() else None
+
+
+def with_amx_stated(schedule: Decisions) -> Decisions:
+    """A schedule from a target without AMX has no decision about it, and must not get the default for that.
+
+    Its products are known by `loop_epilogue`, a decision that only those on the vector units have.
+    """
+    stages = (name.removesuffix(".loop_epilogue") for name in schedule if name.endswith(".loop_epilogue"))
+    return {**{f"{stage}.amx": 0 for stage in stages}, **schedule}
 
 
 def _promising_changes(found: Found, default: Decisions) -> Decisions:

@@ -5,7 +5,7 @@ import os
 import platform
 import sys
 from contextlib import suppress
-from ctypes import POINTER, byref, c_char, c_int32, c_int64, c_void_p
+from ctypes import POINTER, byref, c_char, c_char_p, c_int32, c_int64, c_void_p
 from typing import Any
 
 from burnish.errors import (
@@ -19,7 +19,7 @@ from burnish.errors import (
 )
 from burnish.runtime.library import LibraryFile
 from burnish.runtime.loader import load_library, unload_with
-from burnish.target.description import system_of
+from burnish.target.systems import LINUX, system_of
 
 # By the status codes in c/burnish.h.
 _ERRORS: dict[int, type[BurnishError]] = dict(
@@ -56,9 +56,9 @@ class NativeLibrary:
     def __init__(self, file: LibraryFile) -> None:
         manifest = file.manifest
         self.manifest = manifest
-        if (system := system_of(manifest.triple)) != "Linux":
-            fix = "run it with `--device adb://SERIAL`, or " if system == "Android" else ""
-            cause = f"it was built for {system}, and this machine runs Linux"
+        if (system := system_of(manifest.triple)) is not LINUX:
+            fix = f"run it with `--device {system.device}`, or " if system.device else ""
+            cause = f"it was built for {system.name}, and this machine runs Linux"
             raise LibraryError(cause, where=file.where, fix=f"{fix}compile the model for this machine")
         if manifest.architecture != platform.machine():
             cause = f"it was built for {manifest.architecture}, and this machine is {platform.machine()}"
@@ -72,7 +72,7 @@ class NativeLibrary:
         unload_with(self, library)
         for name, function in self.functions.items():
             function.argtypes = _SIGNATURES[name]
-        # Release 0.1.0 lacks these four.
+        # Release 0.1.0 lacks these.
         shares = getattr(library, f"{manifest.name}_output_shares", None)
         self.spares_outputs = shares is not None  # whether it knows BURNISH_UNWANTED
         pairs = ((output, shares(output)) for output in range(len(manifest.outputs))) if shares else ()
@@ -81,9 +81,15 @@ class NativeLibrary:
         if number_runs := getattr(library, f"{manifest.name}_private_number_runs", None):
             number_runs.argtypes = (c_void_p, c_int64)
             self.functions["private_number_runs"] = number_runs
+        if use_openmp := getattr(library, f"{manifest.name}_private_use_openmp", None):
+            use_openmp.argtypes = (c_void_p, c_void_p)
+            self.functions["private_use_openmp"] = use_openmp
         if run_until := getattr(library, f"{manifest.name}_session_run_until", None):
             run_until.argtypes = (*_SIGNATURES["session_run"][:-1], ShouldStop, ctypes.py_object, POINTER(CError))
             self.functions["session_run_until"] = run_until
+        if variant := getattr(library, f"{manifest.name}_session_variant", None):
+            variant.argtypes, variant.restype = (c_void_p,), c_char_p
+            self.functions["session_variant"] = variant
         self.call("check_cpu", where=file.where)
         if len(manifest.modules) > 1:  # Only then can it have an external back end's module.
             self.functions["private_init"] = library[f"{manifest.name}_private_init"]

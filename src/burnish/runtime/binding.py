@@ -1,17 +1,15 @@
 """A series of runs whose inputs and outputs are described once, so that a run costs no more for having many."""
 
-from ctypes import c_int64, c_void_p
+from ctypes import c_int64
 from typing import Any
 
 from numpy.typing import NDArray
 
 from burnish.errors import RunError
 from burnish.runtime.abi import CTensor
-from burnish.runtime.calls import describe_arrays
+from burnish.runtime.calls import UNWANTED, describe_arrays
 from burnish.runtime.cancelling import run_cancellably
 from burnish.runtime.session import Session
-
-_UNWANTED = c_void_p(-1).value  # BURNISH_UNWANTED
 
 
 class Binding:
@@ -34,7 +32,7 @@ class Binding:
         if array is not None:
             self._set(self._outputs, position, array)
         else:  # an old library computes it all the same
-            self._outputs[position] = CTensor(_UNWANTED if self.library.spares_outputs else None)
+            self._outputs[position] = CTensor(UNWANTED if self.library.spares_outputs else None)
 
     def _set(self, tensors: Any, position: int, array: NDArray[Any]) -> None:
         described = describe_arrays([array])

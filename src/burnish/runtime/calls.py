@@ -1,6 +1,6 @@
 """The arguments of `session_run`, which are built once for each set of input shapes. That is most of a call's cost."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from ctypes import Array, addressof, c_char, c_int64, c_void_p, memmove
 from functools import cache
 from itertools import islice
@@ -12,6 +12,8 @@ from numpy.typing import DTypeLike, NDArray
 from burnish.errors import RunError
 from burnish.runtime.abi import CTensor, NativeLibrary
 from burnish.runtime.signature import DTYPE_CODES
+
+UNWANTED = c_void_p(-1).value  # BURNISH_UNWANTED
 
 
 class PreparedCall:
@@ -48,6 +50,12 @@ class PreparedCall:
             return False
         tensor.data = address
         return True
+
+    def spare(self, wanted: Container[int]) -> None:
+        """Let the next run leave out the work that none of these outputs needs."""
+        for position, (tensor, _, _) in enumerate(self._outputs):
+            if position not in wanted:
+                tensor.data = UNWANTED
 
     def copy_late(self, position: int) -> NDArray[Any]:
         """Copy an output from the session's memory, which its next run overwrites."""

@@ -67,7 +67,8 @@ class LibraryFile:
         try:
             sources: dict[str, dict[str, str]] = json.loads(zlib.decompress(self.sections[SOURCES_SECTION]))
         except (KeyError, ValueError, zlib.error) as error:
-            raise LibraryError("its sources have been stripped or damaged", where=self.where) from error
+            fix = "inspect the model instead, with the same --target"
+            raise LibraryError("its sources have been stripped or damaged", where=self.where, fix=fix) from error
         return sources
 
     def write_library(self, path: Path) -> None:

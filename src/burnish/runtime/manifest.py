@@ -9,8 +9,9 @@ import numpy as np
 
 from burnish.errors import LibraryError
 from burnish.runtime.signature import TensorInfo, dtype_named
+from burnish.target.description import full_name
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST_SECTION = ".burnish.manifest"
 SOURCES_SECTION = ".burnish.sources"
 DATA_SECTION = ".burnish.data"
@@ -62,13 +63,22 @@ class NodeInfo:
 
 
 @dataclass(frozen=True, slots=True)
+class VariantInfo:
+    """The model's code for one instruction set."""
+
+    name: str
+    features: list[str]
+    kernels: list[str]  # it may share some with the variants after it
+
+
+@dataclass(frozen=True, slots=True)
 class Manifest:
     compiler: str
     name: str
     target: str
     architecture: str
     triple: str
-    features: list[str]
+    features: list[str]  # those that every variant needs
     threads: int | None
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
@@ -77,13 +87,24 @@ class Manifest:
     constants: list[ConstantInfo]
     modules: list[ModuleInfo]  # the root is the last
     nodes: list[NodeInfo]  # none if `native` was the only back end
+    variants: list[VariantInfo]  # the best first
+    # For a free dimension, the sizes from which on the model takes another branch.
+    thresholds: dict[str, list[int]] = field(default_factory=dict)
+
+    @property
+    def format(self) -> int:
+        """A library keeps to format 2 if that can describe it, so that earlier versions of burnish can load it."""
+        return FORMAT_VERSION if len(self.variants) > 1 or self.thresholds else 2
 
     @property
     def weight_bytes(self) -> int:
         return max((entry.offset + entry.bytes for entry in self.constants), default=0)
 
     def encode(self) -> bytes:
-        return json.dumps({"format": FORMAT_VERSION, **asdict(self)}, default=str).encode()
+        fields = {"format": self.format, **asdict(self)}
+        if self.format == 2:
+            del fields["variants"], fields["thresholds"]
+        return json.dumps(fields, default=str).encode()
 
     @staticmethod
     def decode(content: bytes, where: str) -> "Manifest":
@@ -98,6 +119,10 @@ class Manifest:
                 raise LibraryError(cause, where=where, fix="upgrade burnish")
             if "modules" not in fields:
                 fields = _upgraded(fields)
+            kernels = [entry["name"] for entry in fields["kernels"]]
+            name, features = full_name(fields["target"], fields["features"]), fields["features"]
+            only = {"name": name, "features": features, "kernels": kernels}
+            fields["variants"] = [VariantInfo(**entry) for entry in fields.get("variants", [only])]
             for side in ("inputs", "outputs"):
                 fields[side] = [TensorInfo(**typed(entry)) for entry in fields[side]]
             fields["constants"] = [ConstantInfo(**typed(entry)) for entry in fields["constants"]]

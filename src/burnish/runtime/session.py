@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from ctypes import byref, c_void_p
+from ctypes import CDLL, byref, c_void_p, cast
 from numbers import Integral
 from typing import Any, Self
 
@@ -31,7 +31,10 @@ def check_threads(threads: int | None) -> int | None:
 
 
 class InPlace(list[str]):
-    """The names of a run's outputs, with the arrays that are bound to some. An input's own is updated in place."""
+    """The names of a run's outputs, with the arrays that are bound to some.
+
+    An input's own array is updated in place, and outputs that are not named are not computed.
+    """
 
     def __init__(self, names: Iterable[str], bound: Mapping[str, NDArray[Any]]) -> None:
         super().__init__(names)
@@ -75,6 +78,8 @@ class Session:
         self._all = range(len(self._outputs))
         self._positions = {info.name: position for position, info in enumerate(self._outputs)}
         self.threads: int = library.functions["session_threads"](handle.pointer)
+        variant = library.functions.get("session_variant")
+        self.variant: str = variant(handle.pointer).decode() if variant else library.manifest.variants[0].name
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, ArrayLike], run_options: object = None
@@ -91,6 +96,8 @@ class Session:
         call = handle.calls.pop(shapes, None) or PreparedCall(handle.library, handle.pointer, arrays)
         results = call.point_at(arrays)
         if isinstance(output_names, InPlace):
+            if handle.library.spares_outputs:
+                call.spare(set(wanted))
             for position, source in handle.library.shared_inputs.items():
                 bound, array = output_names.bound.get(self._outputs[position].name), arrays[source]
                 if bound is not None and is_same_array(bound, array) and call.share(position, array):
@@ -118,7 +125,9 @@ class Session:
         self.close()
 
 
-def profile_steps(session: Session, feed: Mapping[str, ArrayLike], step_count: int) -> NDArray[np.int64]:
+def profile_steps(
+    session: Session, output_names: Sequence[str] | None, feed: Mapping[str, ArrayLike], step_count: int
+) -> NDArray[np.int64]:
     """Run the model once, and return the nanoseconds spent in each of its steps.
 
     `step_count` must be the library's own count, because the runtime writes that many numbers.
@@ -130,7 +139,7 @@ def profile_steps(session: Session, feed: Mapping[str, ArrayLike], step_count: i
     step_ns = np.zeros(step_count, np.int64)
     set_time_buffer(handle.pointer, step_ns.ctypes.data)
     try:
-        session.run(None, feed)
+        session.run(output_names, feed)
     finally:
         set_time_buffer(handle.pointer, None)
     return step_ns
@@ -140,6 +149,13 @@ def number_runs(session: Session, first: int) -> None:
     """Give the session's next run this number in place of 0. A run's random numbers depend on it."""
     assert session._handle
     session._handle.library.functions["private_number_runs"](session._handle.pointer, first)
+
+
+def use_openmp(session: Session, runtime: CDLL) -> None:
+    """End a new session's threads, and have it run on those of an OpenMP runtime, with which they would compete."""
+    assert session._handle
+    functions = (c_void_p * 2)(cast(runtime.GOMP_parallel, c_void_p), cast(runtime.omp_get_thread_num, c_void_p))
+    session._handle.library.functions["private_use_openmp"](session._handle.pointer, functions)
 
 
 def output_positions(names: Sequence[str] | None, positions: Mapping[str, int]) -> Sequence[int]:

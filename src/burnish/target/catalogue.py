@@ -3,14 +3,12 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from burnish.target.description import FEATURES, KIB, Target, is_android
+from burnish.target.description import EXTRAS, FEATURES, KIB, Target
+from burnish.target.systems import is_android
 
 _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512dq", "avx512vl")
-
-# Features that are used wherever a CPU has them, and do not change the target's name. They speed up integer products.
-EXTRAS = ("avxvnni", "avx512vnni", "dotprod", "i8mm")
 
 # For one triple, a CPU that has a preset's features can also run code for the presets before it.
 PRESETS = {
@@ -22,8 +20,15 @@ PRESETS = {
         Target("x86-64-v4", "x86_64", _V4, 64, 32, l2_bytes=1024 * KIB),
         Target("aarch64-android", "aarch64", ("neon",), 16, 32, l2_bytes=256 * KIB, environment="android"),
         Target("aarch64-linux", "aarch64", ("neon",), 16, 32, l1_bytes=64 * KIB),
-        Target("wasm32", "wasm32", ("simd128",), 16, 16, environment="wasi"),
+        # Of x86's 16 registers, V8 keeps one for itself, and a product needs one until it is added.
+        Target("wasm32", "wasm32", ("simd128",), 16, 14, environment="wasi"),
     )
+}
+
+# Names for several targets at once, which become the variants of one library. Each is a preset and its extras.
+ANY_CPU = {
+    "x86-64-any": (("x86-64-v2",), ("x86-64-v3",), ("x86-64-v4",), ("x86-64-v4", "avx512vnni")),
+    "aarch64-any": (("aarch64-linux",), ("aarch64-linux", "dotprod"), ("aarch64-linux", "dotprod", "i8mm")),
 }
 
 # LLVM's names for CPUs, by the preset and the extras that they have.

@@ -1,6 +1,9 @@
 """A target, and the CPU features that one may have."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
+
+from burnish.target.systems import System, system_of
 
 KIB = 1024
 CACHE_LINE_BYTES = 64
@@ -28,6 +31,9 @@ FEATURES: dict[str, dict[str, tuple[str, ...]]] = {
         "avxvnni": ("avx2",),
         "avx512vnni": ("avx512f",),
         "avx512bf16": ("avx512bw",),
+        "amx-tile": ("avx512bw",),  # burnish prepares AMX's operands with these
+        "amx-int8": ("amx-tile", "avx512vnni"),
+        "amx-bf16": ("amx-tile",),
     },
     "aarch64": {
         "neon": (),
@@ -41,6 +47,11 @@ FEATURES: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "wasm32": {"simd128": (), "relaxed-simd": ("simd128",)},  # It is the engine that checks these.
 }
+
+# Features that are used wherever a CPU has them, and do not change the target's name. They speed up products.
+AMX_FEATURES = ("amx-tile", "amx-int8", "amx-bf16")
+EXTRAS = ("avxvnni", "avx512vnni", *AMX_FEATURES, "dotprod", "i8mm")
+BF16_FEATURES = {"x86_64": "avx512bf16", "aarch64": "bf16"}  # A precision adds these, and keeps the name too.
 
 _OTHER_SYSTEMS = {"windows": "windows-gnu", "wasi": "wasi"}  # how a triple ends, by environment
 
@@ -60,11 +71,21 @@ class Target:
     threads: int = 1
     environment: str = "gnu"  # or "musl", "android", "windows" or "wasi"; or with a version, "gnu.2.17" or "android29"
     llvm_model: str = "generic"  # The CPU for LLVM's instruction scheduling, always one from catalogue.py.
+    variants: tuple["Target", ...] = ()  # If its library holds code for several CPUs, all of those, the best first.
 
     @property
     def triple(self) -> str:
         system = _OTHER_SYSTEMS.get(self.environment, f"linux-{self.environment}")
         return f"{self.architecture}-unknown-{system}"
+
+    @property
+    def system(self) -> System:
+        return system_of(self.triple)
+
+    @property
+    def shares_weights(self) -> bool:
+        """Whether code for other CPUs reads the same weights, which must then be packed in a form that suits all."""
+        return bool(self.variants)
 
     @property
     def has_memory_operands(self) -> bool:
@@ -86,15 +107,21 @@ class Target:
         return self.vector_bytes // item_bytes
 
 
+def usable_extras(preset: Target, present: Collection[str]) -> list[str]:
+    """Those `EXTRAS` that a CPU has, and that need nothing beyond the preset and each other."""
+    extras: list[str] = []
+    for name in EXTRAS:
+        if name in present and set(FEATURES[preset.architecture][name]) <= {*preset.features, *extras}:
+            extras.append(name)
+    return extras
+
+
+def full_name(name: str, features: Collection[str]) -> str:
+    """A target's name with the features that it leaves out, as in "x86-64-v4+avx512vnni"."""
+    unnamed = (each for each in (*EXTRAS, *BF16_FEATURES.values()) if each in features)
+    return "+".join(dict.fromkeys([*name.split("+"), *unnamed]))
+
+
 def without_version(triple: str) -> str:
     """The triple without its glibc version or Android API level, which matter only to the linker."""
     return triple.rstrip(".0123456789")
-
-
-def system_of(triple: str) -> str:
-    names = {"-android": "Android", "-windows": "Windows", "-wasi": "WebAssembly"}
-    return next((name for word, name in names.items() if word in triple), "Linux")
-
-
-def is_android(triple: str) -> bool:
-    return "-android" in triple

@@ -2,15 +2,18 @@
 
 import ctypes
 import platform
+from collections.abc import Collection
 from dataclasses import replace
 
 from burnish.errors import OptionError
 from burnish.target.caches import host_caches
-from burnish.target.catalogue import CPUS, EXTRAS, PRESETS, best_preset
+from burnish.target.catalogue import CPUS, PRESETS, best_preset
 from burnish.target.cores import most_parallel_threads
-from burnish.target.description import FEATURES, Target, without_version
+from burnish.target.description import AMX_FEATURES, FEATURES, Target, usable_extras, without_version
 
 HOST_TRIPLE = f"{platform.machine()}-unknown-linux-gnu"
+
+_SYS_ARCH_PRCTL, _ARCH_GET_XCOMP_SUPP, _XFEATURE_XTILEDATA = 158, 0x1021, 18
 
 # Where Linux reports each Arm feature in a process's auxiliary vector. runtime/c/cpu.c checks the same bits.
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
@@ -36,12 +39,10 @@ def native_target() -> Target:
     present = _features()
     caches = host_caches()
     best = best_preset(architecture, present)
-    implied = FEATURES[architecture]
-    extras = [name for name in EXTRAS if name in present and set(implied[name]).issubset(best.features)]
     cpu = binding.get_host_cpu_name()
     return replace(
         best,
-        features=(*best.features, *extras),
+        features=(*best.features, *usable_extras(best, present)),
         l1_bytes=caches.get(1, best.l1_bytes),
         l2_bytes=caches.get(2, best.l2_bytes),
         cpu=cpu,
@@ -58,7 +59,11 @@ def this_cpu() -> Target:
 
 
 def runs_here(target: Target) -> bool:
-    return without_version(target.triple) == HOST_TRIPLE and _features().issuperset(target.features)
+    return can_run(target.triple, target.features)
+
+
+def can_run(triple: str, features: Collection[str]) -> bool:
+    return without_version(triple) == HOST_TRIPLE and _features().issuperset(features)
 
 
 def _features() -> set[str]:
@@ -66,7 +71,15 @@ def _features() -> set[str]:
         return _arm_features()
     from llvmlite import binding
 
-    return {name for name, is_present in binding.get_host_cpu_features().items() if is_present}
+    present = {name for name, is_present in binding.get_host_cpu_features().items() if is_present}
+    return present if "amx-tile" in present and _linux_supports_amx() else present - set(AMX_FEATURES)
+
+
+def _linux_supports_amx() -> bool:
+    """Linux before 5.16 and some sandboxes do not. runtime/c/os.h asks for the permission to use it."""
+    states, arguments = ctypes.c_uint64(), map(ctypes.c_long, (_SYS_ARCH_PRCTL, _ARCH_GET_XCOMP_SUPP))
+    ctypes.CDLL(None).syscall(*arguments, ctypes.byref(states))
+    return bool(states.value >> _XFEATURE_XTILEDATA & 1)
 
 
 def _arm_features() -> set[str]:

@@ -1,18 +1,20 @@
 """Parses a target's name: `native`, a preset, a CPU or a triple, then optionally a CPU and features, after commas.
 
+A list of names, or a name such as `x86-64-any`, stands for several targets, which are the variants of one library.
 Every word is checked against burnish's own tables, because LLVM only warns of an unknown name and carries on.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 
 from burnish.errors import OptionError, suggest
-from burnish.target.catalogue import CPUS, PRESETS, PRODUCTS, best_preset, with_features
+from burnish.target.catalogue import ANY_CPU, CPUS, PRESETS, PRODUCTS, best_preset, with_features
 from burnish.target.cores import usable_cores
 from burnish.target.description import FEATURES, OLDEST_GLIBC, Target
-from burnish.target.host import native_target
+from burnish.target.host import native_target, runs_here
+from burnish.target.variants import chosen_variant, together
 
 _TRIPLE = re.compile(
     r"(x86_64|aarch64|arm64)(?:-[a-z]\w*)?-linux(?:-(gnu(?:\.(\d+)\.(\d+))?|musl|android(?:[1-9][0-9])?))?"
@@ -26,18 +28,34 @@ _MANDATORY_FEATURES = {"x86_64": ("sse", "sse2"), "aarch64": ("fp-armv8", "neon"
 _EXAMPLE = "aarch64-linux-gnu,cortex-a76,+dotprod"
 
 
-def find_target(name: str, threads: int | None = None) -> Target:
-    first, *rest = (word.strip() for word in str(name).split(","))
-    target = _parse_base(first)
-    if rest and not rest[0].startswith(("+", "-")):
-        target = _with_cpu(target, rest.pop(0))
-    for change in rest:
-        target = with_features(target, _changed_features(target, change), target.environment)
-    if target.architecture == "wasm32":
+def find_target(name: str | Sequence[str], threads: int | None = None) -> Target:
+    """If the name stands for several variants, return the one that this machine would run. It lists them all."""
+    if not (names := target_names(name)):
+        raise OptionError("the list of targets is empty", fix="name one, or leave the option out")
+    target = chosen_variant(together(target for each in names for target in _parse(each)), runs_here)
+    if target.system.is_engine:
         if threads not in (None, 1):
-            raise OptionError(f"WebAssembly runs on one thread, not on {threads}", fix="leave out the thread count")
+            cause = f"{target.system.name} runs on one thread, not on {threads}"
+            raise OptionError(cause, fix="leave out the thread count")
         threads = 1
     return replace(target, threads=threads or usable_cores())
+
+
+def target_names(name: str | Sequence[str]) -> list[str]:
+    """The option `target` is one name or a list of them."""
+    return [str(each) for each in (name if isinstance(name, list | tuple) else [name])]
+
+
+def _parse(name: str) -> list[Target]:
+    first, *rest = (word.strip() for word in name.split(","))
+    if first in ANY_CPU:
+        first, rest = ANY_CPU[first][0][0], [first, *rest]
+    targets = [_parse_base(first)]
+    if rest and not rest[0].startswith(("+", "-")):
+        targets = _with_cpu(targets[0], rest.pop(0))
+    for change in rest:
+        targets = [with_features(each, _changed_features(each, change), each.environment) for each in targets]
+    return targets
 
 
 def _parse_base(word: str) -> Target:
@@ -61,24 +79,30 @@ def _parse_base(word: str) -> Target:
         vendors = (triple.replace("-", "-unknown-", 1) for triple in _TRIPLES)
         fix = _suggest(
             word.replace("arm64", "aarch64").replace("amd64", "x86-64"),
-            ["native", *PRESETS, *PRODUCTS],
+            ["native", *PRESETS, *ANY_CPU, *PRODUCTS],
             [*CPUS, *_TRIPLES, *vendors, "x86_64-windows"],
         )
     raise OptionError(f"there is no target {word!r}", fix=fix)
 
 
-def _with_cpu(target: Target, word: str) -> Target:
-    """Switch to the named CPU and its features. As in LLVM, x86-64-v2 and the like count as CPUs."""
+def _with_cpu(target: Target, word: str) -> list[Target]:
+    """Switch to the named CPU and its features, or to several. As in LLVM, x86-64-v2 and the like count as CPUs."""
     levels = {name: preset for name, preset in PRESETS.items() if name.startswith("x86-64")}
     known = {"generic": best_preset(target.architecture, target.features, target.environment)} | levels | CPUS
-    cpu = known.get(word)
-    if cpu is None:
-        fitting = [name for name, each in known.items() if each.architecture == target.architecture]
+    groups = {name: [cpu] for name, cpu in known.items()} | {
+        name: [replace(PRESETS[preset], features=(*PRESETS[preset].features, *extras)) for preset, *extras in variants]
+        for name, variants in ANY_CPU.items()
+    }
+    if word not in groups:
+        fitting = [name for name, (each, *_) in groups.items() if each.architecture == target.architecture]
         fix = f"write a feature as +{word}" if word in FEATURES[target.architecture] else _suggest(word, fitting)
         raise OptionError(f"there is no CPU {word!r} for {target.architecture}", fix=fix)
-    if cpu.architecture != target.architecture:
-        raise OptionError(f"{word} is a CPU for {cpu.architecture}, not for {target.architecture}", fix="name it alone")
-    return with_features(cpu, cpu.features, target.environment)
+    if (architecture := groups[word][0].architecture) != target.architecture:
+        raise OptionError(f"{word} is a CPU for {architecture}, not for {target.architecture}", fix="name it alone")
+    environment = target.environment
+    if word in ANY_CPU and environment == "gnu":  # Machines with unknown CPUs have unknown systems too.
+        environment = "gnu.{}.{}".format(*OLDEST_GLIBC)
+    return [with_features(cpu, cpu.features, environment) for cpu in groups[word]]
 
 
 def _changed_features(target: Target, change: str) -> set[str]:

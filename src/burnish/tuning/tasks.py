@@ -1,7 +1,7 @@
 """A task is one distinct kernel of a model, with all that is known of it so far."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
@@ -155,16 +155,14 @@ class Task:
         return replace(self.trial(self.best, self.seconds, self.speedup), default=self.space.default)
 
 
-def tasks_of(program: Program, target: Target, observed: Activity | None = None) -> list[Task]:
+def tasks_of(program: Program, target: Target, observed: Sequence[Activity] = ()) -> list[Task]:
     """Make a task for each native kernel that has work to do and decisions to make. It gets the kernel's name.
 
     Kernels that differ only in what their description leaves out, such as a scalar, share their records and so a task.
-    They are timed and weighted as in the `observed` run, or else at several typical sizes.
+    They are timed and weighted as in the `observed` runs, or else at several typical sizes.
     """
-    if observed is None:
-        found = workloads([estimate_activity(program, sizes) for sizes in representative_sizes(program.graph)], target)
-    else:
-        found = workloads([observed], target)
+    runs = observed or [estimate_activity(program, sizes) for sizes in representative_sizes(program.graph)]
+    found = workloads(runs, target)
     tasks: dict[str, Task] = {}
     for number, kernel in enumerate(program.kernels):
         if kernel not in found or kernel.backend != "native":

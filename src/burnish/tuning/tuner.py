@@ -19,7 +19,7 @@ from burnish.errors import BuildError, DeviceError, OptionError
 from burnish.options import Options
 from burnish.records.database import Database, database_path
 from burnish.records.describe import describe
-from burnish.records.lookup import lookup_schedule
+from burnish.records.lookup import fitted, lookup_schedule
 from burnish.records.record import Record
 from burnish.records.sources import Sources
 from burnish.target import Target
@@ -75,6 +75,7 @@ class TuningReport:
     # The tuned model against the untuned one, or None if they were not compared:
     speedup: float | None = None
     interval: tuple[float, float] | None = None  # in which later measurements of `speedup` should fall
+    regimes: dict[str, float] = field(default_factory=dict)  # a language model's speed-up in a "step" and a "prompt"
     error: float | None = None
     kept: bool = True  # False if it was wrong or no faster, and has gone back to the defaults
     regions: Sequence[RegionChoice] = ()  # with `choose_backends`
@@ -99,7 +100,8 @@ def tune_model(model: ModelSource, options: Options, tuner: TunerOptions, start:
         database.require_writable(create=False)
         setup = stack.enter_context(tuner.setup.open(options))
         target = setup.target
-        report = TuningReport(options={"target": setup.target_option, "threads": target.threads}, tuned_for=target)
+        found_with = {"target": setup.target_option, "threads": target.threads}
+        report = TuningReport(options=found_with, tuned_for=setup.library_target)
         searched: list[float] = []  # when the search began, and when it ended
         try:
             program, chooser = _program_to_tune(model, replace(options, **report.options), tuner, setup)
@@ -186,13 +188,14 @@ def _program_to_tune(
 def _benchmark_and_tasks(
     program: Program, tuner: TunerOptions, setup: TuningSetup, *, has_chooser: bool
 ) -> tuple[ModelBenchmark | None, list[Task]]:
-    """Given real inputs, the tasks get their sizes and weights from a run of the benchmark's model."""
+    """Given real inputs or a language model, the tasks get their sizes and weights from runs of the whole model."""
     target, make_timed_model = setup.target, setup.make_timed_model
     if tuner.read_inputs is None:
         tasks = tasks_of(program, target)
-        if make_timed_model and (tasks or has_chooser):
-            return ModelBenchmark(program, target, make_timed_model), tasks
-        return None, tasks
+        if not make_timed_model or not (tasks or has_chooser):
+            return None, tasks
+        benchmark = ModelBenchmark(program, target, make_timed_model)
+        return benchmark, tasks_of(program, target, benchmark.observe()) if benchmark.regimes else tasks
     if not make_timed_model:
         raise OptionError("the whole model cannot run on this machine, so inputs are of no use", fix="leave them out")
     feeds = tuner.read_inputs([port.name for port in program.graph.inputs])
@@ -227,13 +230,24 @@ def _tuned_plans(
 ) -> dict[Kernel, Plan]:
     """Store the settled tasks' choices, and return the non-default plans that `compile` would now use."""
     # A task whose default won gets a choice too, so that it overrides a slower schedule from the hub.
-    chosen = {choice.key for choice in database.choices() if choice.revision == CODE_REVISION}
-    database.add(task.choice() for task in tasks if task.is_settled and task.key not in chosen)
+    chosen = {choice.key: choice for choice in database.choices() if choice.revision == CODE_REVISION}
+    database.add(task.choice() for task in tasks if task.is_settled and _replaces(task, chosen.get(task.key)))
     sources.replace_stored(database.choices())
     plans = {
         kernel: lookup_schedule(sources, kernel, target) for kernel in program.kernels if kernel.backend == "native"
     }
     return {kernel: each for kernel, each in plans.items() if each.values != default_plan(kernel, target).values}
+
+
+def _replaces(task: Task, stored: Record | None) -> bool:
+    """Whether the task's best should be stored although no round has found a gain.
+
+    A choice that `compile` would follow gives way if it won against another default, as one made without AMX did.
+    """
+    if stored is None:
+        return True
+    kernel, target = task.workload.kernel, task.workload.target
+    return stored.default != task.space.default and fitted(kernel, target, stored.schedule) is not None
 
 
 def _warn_if_not_validated(report: TuningReport) -> None:
@@ -279,6 +293,9 @@ def _validate(
     validation = validate_schedules(benchmark, plans, proven, seconds, deadline)
     report.speedup, report.error, report.kept = validation.speedup, validation.error, validation.is_kept
     report.interval = validation.interval
+    report.regimes = {
+        each.name: gain for each, gain in zip(benchmark.regimes, validation.by_inputs, strict=False) if each.name
+    }
     report.untuned_bytes, report.tuned_bytes = benchmark.untuned.library_bytes, validation.library_bytes
     if validation.speedup is None and validation.is_kept:
         warnings.warn(f"the whole model is checked, but not timed on this machine: {timing_mismatch}", stacklevel=4)

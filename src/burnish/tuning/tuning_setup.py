@@ -1,6 +1,6 @@
 """Decides where candidates are built and timed, and where the whole model is validated."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,6 +18,7 @@ from burnish.target import Target, runs_here
 from burnish.target.host import this_cpu
 from burnish.target.matching import mismatch, other_cpu
 from burnish.target.precision import at_precision
+from burnish.target.variants import check_forced_variant, chosen_variant
 from burnish.tuning.workers.builder import LocalBuilder
 from burnish.tuning.workers.device import DeviceRunner
 from burnish.tuning.workers.jobs import Builder, Runner
@@ -28,11 +29,12 @@ from burnish.tuning.workers.runner import EMULATED, LocalRunner
 class TuningSetup:
     """The target, the builder and the runner of one tuning run."""
 
-    target: Target
+    target: Target  # of the candidates
+    library_target: Target  # of the library that the results are for, which may be for another system
     builder: Builder
     runner: Runner
     make_timed_model: Callable[[Bundle, int], TimedModel] | None  # None if the whole model can run nowhere
-    target_option: str  # the `--target` with which `compile` finds this run's records
+    target_option: str | Sequence[str]  # the `--target` with which `compile` finds this run's records
     timing_mismatch: str  # why the whole model's timing here would not hold for the target; or empty
 
 
@@ -60,7 +62,8 @@ class SetupOptions:
         """Start or connect to whatever the options name, and stop it again at the end."""
         option, builder, runner = options.target, self.builder, self.runner
         is_remote = self.device is not None or isinstance(runner, DeviceRunner)
-        target = target_of(replace(options, target=before_connecting(option)) if is_remote else options)
+        named = replace(options, target=before_connecting(option)) if is_remote else options
+        target = library_target = target_of(named)
         make_timed_model: Callable[[Bundle, int], TimedModel] | None
         with ExitStack() as stack:
             if self.device is not None:
@@ -74,22 +77,30 @@ class SetupOptions:
                 cpu = runner.device.cpu
                 make_timed_model, timing_mismatch = partial(TimedDeviceModel, runner.device), ""
                 target = at_precision(cpu.target(option, options.threads), options.precision)
-                option = cpu.expand_native(option)
+                library_target, option = target, cpu.expand_native(option)
                 runner.check_target(target)
             elif runner is None:
+                library_target = chosen_variant(target, lambda each: runs_here(_for_this_system(each)))
+                target = _for_this_system(library_target)
                 if obstacle := _why_not_timeable(target) or _why_wrong_cpu(target):
-                    raise OptionError(obstacle, fix="tune on a machine that it suits, or name one as the device")
+                    device, fix = target.system.device, "tune on a machine that it suits, or name one as the device"
+                    raise OptionError(obstacle, fix=f"give {device} as the device" if device else fix)
                 make_timed_model, timing_mismatch = TimedModel, ""
             else:
                 # The candidates are timed elsewhere, so this machine may not suit the target.
                 make_timed_model = None if _why_not_timeable(target) else TimedModel
                 timing_mismatch = mismatch(this_cpu(), target)
+            check_forced_variant(target)
             if builder is None:
                 find_build_function(self.build_func, target.triple)  # fails now if its toolchain is missing
                 builder = stack.enter_context(LocalBuilder(build_func=self.build_func))
-            yield TuningSetup(
-                target, builder, runner or stack.enter_context(LocalRunner()), make_timed_model, option, timing_mismatch
-            )
+            runner = runner or stack.enter_context(LocalRunner())
+            yield TuningSetup(target, library_target, builder, runner, make_timed_model, option, timing_mismatch)
+
+
+def _for_this_system(target: Target) -> Target:
+    """Windows, musl and an old glibc have the kernels and the records of this machine's Linux, so it stands in."""
+    return target if target.system.device else replace(target, environment="gnu")
 
 
 def _why_not_timeable(target: Target) -> str:

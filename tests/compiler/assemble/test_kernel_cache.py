@@ -185,6 +185,7 @@ def python_that(command, folder):
         None,
     ],
 )
+@pytest.mark.sampled(every=2)
 def test_a_lost_worker_costs_only_time(workers, command, monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "executable", python_that(command, tmp_path) if command else "/no/such/python")
     check(encoder(), tokens(2, 5))

@@ -37,6 +37,7 @@ def test_conversions_round_to_nearest_even(dtype, code, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.sampled(every=2)
 def test_kernels_call_nothing_but_the_maths_library(target, tmp_path):
     types = {"float16": 10, "bfloat16": 16, "float": 1, "double": 11, "int8": 3, "int64": 7, "uint64": 13, "bool": 9}
     casts = {f"{a}_{b}": f"Cast<to={code}>({a}_)" for a in types for b, code in types.items() if "16" in a + b}

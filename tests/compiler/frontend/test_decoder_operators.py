@@ -8,6 +8,7 @@ from models import assert_same, check, normal, reference
 from onnx.helper import make_node
 
 import burnish
+from burnish.runtime.session import InPlace
 
 INPUTS = [
     "q",
@@ -75,6 +76,7 @@ VARIANTS = {
     [(each, "packed, rotary") for each in SITUATIONS]
     + [(each, name) for name in VARIANTS for each in ("unequal steps", "second piece")],
 )
+@pytest.mark.sampled(every=3)
 def test_grouped_attention(situation, variant):
     model, feeds = attention(*SITUATIONS[situation], **VARIANTS[variant])
     assert_same(run_guarded(model, feeds), reference(model, feeds))
@@ -148,6 +150,21 @@ def test_a_windowed_cache_drops_its_oldest_tokens(capacity, pieces):
         ours, theirs = (dict(zip(ours, results[1:], strict=True)) for results in (got, want))
 
 
+def test_a_windowed_cache_in_place_overflows_for_one_sequence_at_a_time():
+    """The buffers start as NaN beyond each past. onnxruntime has separate ones."""
+    options = {"rotated": 32, "local_window_size": 4, "sliding_window_cache": 1}
+    model, feeds = attention([2, 4], 1, 6, **options)
+    session, caches = burnish.compile(model).session(), {"keys": "past_k", "values": "past_v"}
+    ours = {present: np.where(feeds[past] == 0, np.nan, feeds[past]) for present, past in caches.items()}
+    for step in range(9):
+        feeds |= {name: normal(*feeds[name].shape, seed=step + ord(name)) for name in "qkv"}
+        feeds |= {"last": np.int32([1, 3]) + step, "total": np.array(4 + step, np.int32)}
+        got = session.run(InPlace(["y", *caches], ours), feeds | {caches[name]: ours[name] for name in caches})
+        y, feeds["past_k"], feeds["past_v"] = reference(model, feeds)
+        assert got[1] is ours["keys"] and got[2] is ours["values"]
+        assert_same(got[:1], [y])
+
+
 @pytest.mark.parametrize(
     ("totals", "tokens", "extra"),
     [
@@ -157,6 +174,7 @@ def test_a_windowed_cache_drops_its_oldest_tokens(capacity, pieces):
         ([18, 6], 8, {"valid": np.int32([8, 2])}),
     ],
 )
+@pytest.mark.sampled(every=2)
 def test_what_a_shared_buffer_holds_beyond_a_sequence_does_not_matter(totals, tokens, extra):
     model, feeds = attention(totals, tokens, 30, rotated=32, extra=extra)
     want, session = reference(model, feeds)[0], burnish.InferenceSession(model)

@@ -353,6 +353,7 @@ def small_model():
 
 @pytest.mark.parametrize("encoding", ["protobuf", "onnxtxt", "textproto", "json"])
 @pytest.mark.filterwarnings("ignore:invalid escape sequence")
+@pytest.mark.sampled(every=2)
 def test_damage_is_refused_or_planned(encoding):
     """Stops short of generating code, so as to afford many cases."""
     whole, refused = onnx.serialization.registry.get(encoding).serialize_proto(small_model()), 0

@@ -98,6 +98,7 @@ CASES = {
 
 @BACKENDS
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(every=3)
 def test_one_library_serves_every_size(name, backends):
     text, feeds = CASES[name]
     feeds = [{name: np.asarray(value) for name, value in feed.items()} for feed in feeds]

@@ -143,6 +143,17 @@ def test_branches_may_differ_in_rank_if_they_only_give_a_condition():
         burnish.compile(parse(text.format(more=", seen", kept="on")))
 
 
+@pytest.mark.parametrize("width", [4, 2, 0])
+def test_a_state_without_rows_takes_the_shape_of_those_that_are_appended(width):
+    text = """g (int64 n, float[4] x, int64[1] width) => (all) <int64[1] zero = {0}> {
+        all = Loop(n, "", none) <body = b (int64 t, bool go, float[?, ?] rows) => (bool on, float[?, ?] more) {
+            on = Identity(go)  part = Slice(x, zero, width)  row = Unsqueeze(part, zero)
+            more = Concat<axis=0>(rows, row) }> }"""
+    session, x = burnish.compile(parse(text, none=np.zeros((0, 4), np.float32))).session(), normal(4)
+    (stacked,) = session.run(None, {"n": count(3), "x": x, "width": np.int64([width])})
+    np.testing.assert_array_equal(stacked, np.stack([x[:width]] * 3), strict=True)
+
+
 @pytest.mark.parametrize("lengths", ['""', "lengths"])
 def test_the_batched_scan_of_opset_8(lengths):
     text = f"""g (int64[b] lengths, float[b, 2] start, float[b, n, 2] x, float[b, n] v) => (last, all) {{

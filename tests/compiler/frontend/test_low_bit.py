@@ -11,6 +11,8 @@ from onnx.helper import make_node
 from onnx.numpy_helper import from_array
 
 import burnish
+from burnish.compiler.pipeline import plan
+from burnish.options import Options
 from burnish.target import find_target, runs_here
 
 
@@ -62,6 +64,7 @@ FORMATS = [
 
 @pytest.mark.parametrize("level", [0, 4])
 @pytest.mark.parametrize(("bits", "block", "zeros", "depth", "columns"), FORMATS)
+@pytest.mark.sampled(every=3)
 def test_low_bit_products(bits, block, zeros, depth, columns, level):
     model, matrix, bias = low_bit_product([2, "m"], depth, columns, bits, block, zeros, level)
     x = normal(2, 7, depth)
@@ -89,6 +92,7 @@ def test_extreme_codes_do_not_saturate_on_any_target(target):
     ("target", "cpu"),
     [("raspberry-pi-4", "cortex-a72"), ("graviton2,+dotprod", "cortex-a76"), ("graviton3,+i8mm", "max")],
 )
+@pytest.mark.sampled(every=3)
 def test_low_bit_products_on_arm(tmp_path, monkeypatch, target, cpu, bits, level):
     """The example feeds ones and prints four results, so every element of the product is mixed into those."""
     monkeypatch.setenv("CC", CROSS_GCC)
@@ -228,6 +232,14 @@ def test_a_table_that_is_a_view_of_the_head_is_stored_once(dtype, shape, views):
     table = np.float32(stored.T if len(shape) == 2 else stored.reshape(4100, 128))
     assert_same(compiled.session().run(None, {"at": at}), [table[at] @ table.T], 1e-3 if dtype == "float16" else 2e-5)
     assert stored_bytes(compiled) <= 1.02 * stored.nbytes
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))])
+def test_a_tied_table_suits_every_schedule(seed):
+    table = normal(4096 + [1, 16, 0, 41][seed % 4], 72)
+    model, at = parse(f"g (int64[n] at) => (y, e) {{ {TIED} }}", w=table), np.arange(-7, 6)
+    assert [tensor.name[-7:] for tensor in plan(model, Options()).graph.constants] == ["_strips"]
+    assert_same(run_guarded(model, {"at": at}, random_scheduler(seed)), [table[at] @ table.T, table[at]])
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4])

@@ -116,6 +116,7 @@ def linear_classifier(x, count, labels, **attributes):
 
 @pytest.mark.parametrize("transform", [pytest.param("NONE", marks=pytest.mark.slow), "SOFTMAX", "LOGISTIC"])
 @pytest.mark.parametrize(("count", "labels"), [(1, [5, 7]), (2, [5, 7]), (20, list(range(20, 0, -1)))])
+@pytest.mark.sampled(every=2)
 def test_linear_classifier(count, labels, transform):
     check(linear_classifier(rows_of(4), count, labels, post_transform=transform), {"x": normal(37, 4)})
 

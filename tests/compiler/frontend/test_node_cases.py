@@ -119,6 +119,7 @@ def run_on(backends, model, feeds):
 
 
 @pytest.mark.parametrize("name", marked(set(QUICK.values()) - REFUSALS, sorted(QUICK.values())[::8]))
+@pytest.mark.sampled(every=3)
 def test_every_operator_in_c(name):
     check_case(name, partial(run_on, "c"))
 

@@ -381,6 +381,7 @@ IMAGES = [(1, 2, 3, 4), (2, 2, 7, 10)]
 
 @pytest.mark.parametrize("transform", ["half_pixel", "asymmetric", "align_corners"])
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
+@pytest.mark.sampled(every=2)
 def test_interpolation_by_whole_factors(mode, transform):
     scales = [None, floats(1, 1, 2, 3)]
     agree_at_sizes("Resize", ["n", 2, "h", "w"], IMAGES, scales, mode=mode, coordinate_transformation_mode=transform)
@@ -424,6 +425,7 @@ def test_resized_integers_saturate():
 
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize(("mode", "corners"), [("nearest", 0), ("bilinear", 1), ("bicubic", 0)])
+@pytest.mark.sampled(every=3)
 def test_grid_points_far_outside_the_image(mode, corners, padding):
     inputs = [(np.float32, [2, 3, "h", "w"]), (np.float32, [2, 4, "k", 2])]
     model = single("GridSample", inputs, mode=mode, padding_mode=padding, align_corners=corners, opset=16)

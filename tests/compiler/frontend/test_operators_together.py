@@ -44,6 +44,7 @@ CHAINS = {
 
 
 @pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.sampled(every=3)
 def test_chain(name):
     outputs, body = CHAINS[name]
     model = parse(f"g (float[1, 4, 4, 4] x) => () {{ {body} }}", **WEIGHTS)

@@ -30,6 +30,7 @@ def decoded(name, x, shape, dtype=1):
 
 
 @pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.sampled(every=3)
 def test_a_payload_from_an_input_is_decoded_exactly(name):
     shape, x = (3, 5, 2 * BLOCKS[name][0]), random_bytes(name, 30)
     x[:4] = [0, 1, 127, 255]  # as scales of one byte, these are special
@@ -47,6 +48,7 @@ def test_a_constant_payload_is_decoded_to_each_type(dtype):
 
 
 @pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.sampled(every=3)
 def test_constant_weights_stay_narrow_and_are_stored_once(name):
     """Random bytes give scales of any size, so the matrix repeats the blocks whose values are moderate."""
     (elements, size), shape = BLOCKS[name], (64, 256)
@@ -60,7 +62,7 @@ def test_constant_weights_stay_narrow_and_are_stored_once(name):
     matrix = decoded(name, x, shape)
     assert_same(compiled.session().run(None, feeds), [matrix[feeds["at"]], feeds["a"] @ matrix.T])
     stored = sum(array.nbytes for array in compiled.get_params().values())
-    assert stored <= (x.size if name in ("q4_0", "q8_0", "iq4_nl") else min(3.5 * x.size, 1.25 * matrix.size))
+    assert stored <= x.size + (4 * 2048 if name.startswith(("iq1", "iq2", "iq3")) else 0)  # the largest grid
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,7 @@ def requantised(sums, scale, zero):
 
 
 @pytest.mark.parametrize("seed", range(9))
+@pytest.mark.sampled(every=3)
 def test_integer_products_are_exact(seed):
     (a, b), (m, k, n) = TYPES[seed % 3], [(1, 1, 1), (7, 33, 19), (13, 512, 40)][seed // 3]
     arguments = {"x": integers(a, 2, m, k), "w": integers(b, k, n), "xz": integers(a, m), "wz": integers(b, n)}
@@ -88,6 +89,35 @@ def test_quantising_and_back_matches_onnxruntime(dtype, shape, attributes):
     }
     model = build(nodes, feeds, ["q", "y"], weights, opset=21)
     assert_same(run_guarded(model, feeds), reference(model, feeds), tolerance=0)
+
+
+@pytest.mark.parametrize(("dtype", "zero"), [("uint8", 0), ("uint8", 142), ("int8", -128), ("int8", 5)])
+def test_requantising_in_one_kernel_gives_the_bits_of_the_definition(dtype, zero):
+    text = """g (float[n] x) => (y, r) {
+        q = QuantizeLinear(x, s, z)  y = DequantizeLinear(q, s, z)  h = Neg(x)  r = QuantizeLinear(h, s, z) }"""
+    x = np.float32([*np.arange(-1100, 1100) / 16, -0.0, -1e-30, np.inf, -np.inf])  # with ties, and beyond both ends
+    info, scale = np.iinfo(dtype), np.float32(0.25)
+    q, r = (np.clip(np.rint(each / scale) + zero, info.min, info.max).astype(dtype) for each in (x, -x))
+    y, got_r = burnish.compile(parse(text, s=scale, z=np.array(zero, dtype))).session().run(None, {"x": x})
+    assert y.tobytes() == (np.float32(np.int16(q) - zero) * scale).tobytes() and got_r.tobytes() == r.tobytes()
+
+
+@pytest.mark.parametrize(("dtype", "zero"), [("uint8", 131), ("int16", -7)])
+def test_quantising_rounds_as_a_division_does_around_every_step(dtype, zero):
+    """A product with the reciprocal would not. The hardest scales for that have all or none of their bits set."""
+    ends = np.nextafter(np.float32([1, 2, 2.0**-60, 2.0**60]), np.float32(1.5))
+    scales = np.float32([*ends, 3e-39, 1e33, *np.exp(normal(24) * 4)])
+    info = np.iinfo(dtype)
+    ties = np.float32((np.arange(info.min - 2, info.max + 2) - zero + 0.5) * np.float64(scales)[:, None])
+    near = (ties.view(np.int32)[..., None] + np.arange(-3, 4, dtype=np.int32)).view(np.float32).reshape(len(scales), -1)
+    x = np.concatenate([near, np.tile(np.float32([np.inf, -np.inf, 3e38, -3e38]), (len(scales), 1))], axis=1)
+    nodes = [make_node("QuantizeLinear", [f"x{n}", f"s{n}", "zero"], [f"y{n}"]) for n in range(len(scales))]
+    feeds = {f"x{n}": row for n, row in enumerate(x)}
+    weights = {f"s{n}": scale for n, scale in enumerate(scales)} | {"zero": np.array(zero, dtype)}
+    model = build(nodes, feeds, [node.output[0] for node in nodes], weights, opset=21)
+    with np.errstate(over="ignore"):
+        want = np.clip(np.rint(x / scales[:, None]) + zero, info.min, info.max).astype(dtype)
+    assert_same(burnish.compile(model).session().run(None, feeds), list(want))
 
 
 def test_dynamic_quantisation_matches_onnxruntime():

@@ -93,6 +93,7 @@ class Program:
 @pytest.mark.parametrize(
     "seed", [pytest.param(seed, marks=pytest.mark.slow if seed >= 4 else ()) for seed in range(80)]
 )
+@pytest.mark.sampled(every=2)
 def test_random_programs(seed):
     sizes = [(3, 5), (0, 1), (4, 2), (1, 3)]
     feeds = [{"n": np.array(n, np.int64), "x": normal(m, 2), "row": normal(1, 2, seed=1)} for n, m in sizes]

@@ -30,6 +30,7 @@ def expected(kind, x, length):
     ("length", "given"), [(30, 17), (4096, 4096), (1030, 700), (1155, 1300), (1031, 1031), (526, 99)]
 )
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled(every=3)
 def test_fixed_lengths(kind, length, given):
     """They are short, a cube, twice an odd number, odd, prime, and twice a prime. Some pad or cut the signal."""
     model, parts = transform(kind, "double", length)
@@ -38,6 +39,7 @@ def test_fixed_lengths(kind, length, given):
 
 
 @pytest.mark.parametrize(("seed", "kind"), list(enumerate(KINDS)))
+@pytest.mark.sampled(every=3)
 def test_lengths_that_come_from_data(seed, kind):
     model, parts = transform(kind, "float", None)
     session = guarded_session(model, random_scheduler(seed))

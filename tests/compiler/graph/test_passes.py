@@ -18,7 +18,7 @@ def planned(model, **options):
 
 
 def slot_bytes(model):
-    return run_passes(model, Compilation(Options()), "import", "memory").slot_bytes
+    return run_passes(model, Compilation(Options()), "import", "memory")[0].slot_bytes
 
 
 def families(model, **options):

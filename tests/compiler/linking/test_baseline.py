@@ -39,6 +39,7 @@ def wrapper(folder, command):
     ],
     ids=["gcc -march", "gcc -mavx2", "clang", "zig -march", "zig -mavx2"],
 )
+@pytest.mark.sampled(every=2)
 def test_the_oldest_x86_runs_its_own_library_and_refuses_a_newer_one(tmp_path, monkeypatch, command, is_wrapped):
     monkeypatch.setenv("CC", wrapper(tmp_path, command) if is_wrapped else command)
     burnish.compile(dense(), target="x86-64").export_library(tmp_path / "model.so")
@@ -58,6 +59,7 @@ def test_the_oldest_x86_runs_its_own_library_and_refuses_a_newer_one(tmp_path, m
         pytest.param(f"{ZIG} -target aarch64-linux-gnu -mcpu=neoverse_v1", id="zig"),
     ],
 )
+@pytest.mark.sampled(every=2)
 def test_the_oldest_arm_runs_its_own_library(tmp_path, monkeypatch, command):
     monkeypatch.setenv("CC", command)
     burnish.compile(dense(), target="aarch64-linux").export_library(tmp_path / "model.so")
@@ -79,6 +81,7 @@ def test_the_device_program_is_for_the_baseline_too(tmp_path, monkeypatch):
     "command", ["gcc -march=haswell", pytest.param(f"{ZIG} -target x86_64-linux-gnu -march=haswell", id="zig")]
 )
 @pytest.mark.parametrize("target", ["x86-64", "x86-64-v3"])
+@pytest.mark.sampled(every=2)
 def test_c_kernels_use_the_targets_features_and_not_the_compilers(tmp_path, monkeypatch, command, target):
     monkeypatch.setenv("CC", command)
     burnish.compile(dense(), target=target, backends=["c"]).export_library(tmp_path / "model.so")

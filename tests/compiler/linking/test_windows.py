@@ -4,29 +4,30 @@ import io
 import os
 import re
 import subprocess
-import sys
 
 import numpy as np
 import onnx
 import pytest
 from cross import EXAMPLE, check_example
 from late_graphs import late_graph
-from models import assert_same, convnet, dense, encoder, minilm, normal, reference, residual_layers, sentences, tokens
+from models import assert_same, convnet, dense, encoder, minilm, normal, parse, reference, sentences, tokens
 from needs import needs
 from paths import C_PROGRAMS
 from random_graphs import random_graph, seeds
+from records import invoke
+from resnet import resnet18
 
 import burnish
-from burnish.compiler.linking.platforms.windows import Windows
+from burnish.cli.commands import app
+from burnish.compiler.linking.platforms.windows import IMPORTS, Windows
 from burnish.runtime.header import C_FOLDER
 from burnish.runtime.library import LibraryFile
 from burnish.runtime.signature import DTYPE_CODES, dtype_of_code
 from burnish.target import find_target
 
-# With the flags that DLLs are linked with, zig does not build its C library a second time.
-ZIG = (sys.executable, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu", "-O1", "-g0", "-fPIC", "-s", "-w")
+MINGW = ("x86_64-w64-mingw32-gcc", "-w")  # for the programs, since zig would first have to build a C library
 THIS_CPU = f"x86_64-windows,{find_target('native').name}"
-under_wine = needs("x86-64", "wine")
+under_wine = needs("x86-64", "wine", "mingw")
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +52,9 @@ def wine(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(wine, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runner")
-    subprocess.run([*ZIG, f"-I{C_FOLDER}", C_PROGRAMS / "windows_runner.c", "-o", "runner.exe"], cwd=folder, check=True)
+    subprocess.run(
+        [*MINGW, f"-I{C_FOLDER}", C_PROGRAMS / "windows_runner.c", "-o", "runner.exe"], cwd=folder, check=True
+    )
 
     def run(model, feeds, target=THIS_CPU):
         compiled = burnish.compile(model, target=target, threads=2)
@@ -75,13 +78,14 @@ def run(wine, tmp_path_factory):
 
 
 @under_wine
-def test_the_example_links_with_the_import_library(tmp_path, wine):
+def test_the_example_links_with_the_import_library_or_with_the_dll_itself(tmp_path, wine):
     model = convnet()
     burnish.compile(model, target="x86_64-windows").export_library(tmp_path / "model.dll")
     assert sorted(os.listdir(tmp_path)) == ["model.dll", "model.h", "model.lib"]
-    subprocess.run([*ZIG, EXAMPLE, "-I.", "model.lib", "-o", "example.exe"], cwd=tmp_path, check=True)
-    os.rename(tmp_path / "example.exe", tmp_path / "example")
-    check_example(tmp_path, model, *wine)
+    for library in ("model.lib", "model.dll"):
+        subprocess.run([*MINGW, EXAMPLE, "-I.", library, "-o", "example.exe"], cwd=tmp_path, check=True)
+        os.rename(tmp_path / "example.exe", tmp_path / "example")
+        check_example(tmp_path, model, *wine)
 
 
 @under_wine
@@ -94,23 +98,54 @@ def test_a_transformer_with_free_dimensions(run):
 @pytest.mark.parametrize("seed", seeds(7000, 4, 60))
 def test_random_graphs(run, seed):
     model, feeds = (late_graph if seed % 2 else random_graph)(seed, free_dims=True)
-    assert_same(run(model, feeds), burnish.compile(model).session().run(None, feeds))
-
-
-@under_wine
-@pytest.mark.slow
-def test_resnets_layers(run):
-    model = residual_layers()
-    (port,) = model.graph.input
-    feeds = {port.name: normal(*(dim.dim_value for dim in port.type.tensor_type.shape.dim))}
     assert_same(run(model, feeds), reference(model, feeds))
 
 
-@needs("x86-64", "wine", "model hub")
+@under_wine
+@needs("model hub")
+@pytest.mark.slow
+def test_resnet18(run):
+    model, feeds = resnet18(), {"x": normal(1, 3, 224, 224)}
+    assert_same(run(model, feeds), reference(model, feeds))
+
+
+@under_wine
+@needs("model hub")
 @pytest.mark.slow
 def test_minilm(run):
     model, feeds = onnx.load(minilm("model.onnx")), sentences(2, 40)
     assert_same(run(model, feeds), reference(model, feeds))
+
+
+@under_wine
+def test_a_dll_has_variants(run, monkeypatch):
+    model, feeds, target = dense(), {"x": normal(5, 24)}, "x86_64-windows,x86-64-any"
+    monkeypatch.setenv("BURNISH_VARIANT", "x86-64-v2")
+    assert_same(run(model, feeds, target), reference(model, feeds))
+    monkeypatch.setenv("BURNISH_VARIANT", "x86-64")
+    with pytest.raises(burnish.RunError, match="the library has only: x86-64-v4"):
+        run(model, feeds, target)
+
+
+@under_wine
+def test_the_c_librarys_functions(run):
+    """The oldest CPU has no instructions for rounding, and a sine and a cosine become one call."""
+    names = "Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Atanh Exp Log Floor Ceil Round"
+    nodes = " ".join(f"{name.lower()} = {name}(x)" for name in names.split())
+    text = f"""g (double[9] x) => (y, z) {{ {nodes}  p = Pow(x, x)  m = Mod<fmod=1>(p, x)
+        y = Sum(m, {names.lower().replace(" ", ", ")})  f = Cast<to=1>(y)  z = Round(f) }}"""
+    x = np.linspace(0.1, 0.9, 9)
+    y = np.fmod(x**x, x) + sum(getattr(np, name.lower())(x) for name in names.split())
+    assert_same(run(parse(text), {"x": x}, "x86_64-windows"), [y, np.round(np.float32(y))], 1e-12)
+
+
+@needs("mingw")
+@pytest.mark.parametrize("dll", IMPORTS)
+def test_windows_has_every_function_that_a_dll_may_import(dll):
+    """MinGW's import libraries list what the real ones export."""
+    library = subprocess.check_output([*MINGW, f"-print-file-name=lib{dll[:-4]}.a"], text=True).strip()
+    symbols = subprocess.check_output(["x86_64-w64-mingw32-nm", library], text=True, stderr=subprocess.DEVNULL)
+    assert set(IMPORTS[dll]) - set(re.findall(r" I __imp_(\w+)", symbols)) == set()
 
 
 @under_wine
@@ -123,10 +158,8 @@ def test_a_dll_needs_only_the_systems_libraries_and_can_be_inspected(tmp_path):
     model = burnish.compile(dense(), target="x86_64-windows,x86-64-v3")
     path = model.export_library(tmp_path / "m.dll")
     headers = subprocess.check_output(["objdump", "-p", path], text=True)
-    assert {re.sub("^api-ms-win-crt-.*", "ucrt", name) for name in re.findall(r"DLL Name: (\S+)", headers)} == {
-        "KERNEL32.dll",
-        "ucrt",
-    }
+    assert set(re.findall(r"DLL Name: (\S+)", headers)) == {"kernel32.dll", "ucrtbase.dll"}
+    assert "system   x86_64-unknown-windows-gnu\n" in invoke(app, "inspect", path).stdout
     library = LibraryFile(path)
     assert library.manifest.inputs == model.inputs
     assert_same(library.read_constants(), list(model.get_params().values()), 0)

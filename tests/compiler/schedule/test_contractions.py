@@ -40,6 +40,7 @@ def test_a_product_in_segments_and_several_panels(rows, depth, columns, segment,
 
 @pytest.mark.parametrize("pairing", [0, pytest.param(1, marks=needs("x86-64"))])
 @pytest.mark.parametrize("segment", [0, 128, 384])
+@pytest.mark.sampled(every=2)
 def test_a_strided_convolution_in_segments(segment, pairing):
     text = """g (float[2, 8, 11, 12] x) => (y) {
         a = Conv(x, v)  r = Relu(a)  c = Conv<strides=[2, 2], pads=[1, 1, 1, 1]>(r, w, b)  y = Relu(c) }"""

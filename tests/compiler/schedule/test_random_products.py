@@ -4,21 +4,25 @@ They are large enough for segments, pairing, Winograd's method and dot-product i
 rarely are. numpy is the reference, in float64, where the integer sums are exact too.
 """
 
+import platform
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from guarded import guarded_session, run_with_guarded_ports
 from models import assert_same, build, normal
 from onnx.helper import make_node
+from products import convolved, random_convolution, random_product
 
 from burnish.compiler.schedule.plans import make_plan
-from burnish.target import find_target, runs_here
+from burnish.target import find_target, runs_here, variants_of
 
 SEEDS = [*range(5), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(5, 30))]
+SHARING = pytest.mark.parametrize("shares_weights", [False, True], ids=["alone", "variant"])
 
 
-def random_session(model, choose):
+def random_session(model, choose, shares_weights):
     """Its schedules favour the decisions that these tests are for. Its target may be older than this CPU."""
 
     def pick(name, default, options):
@@ -27,40 +31,17 @@ def random_session(model, choose):
         return choose([default, choose(options)])
 
     targets = [find_target(name, 3) for name in ("native", "native", "x86-64-v3", "x86-64-v2")]
+    if shares_weights:
+        targets = variants_of(find_target(f"{platform.machine()}-any".replace("_", "-"), 3))
+        targets = [replace(each, environment="gnu") for each in targets]  # which links sooner
     target = choose(list(filter(runs_here, targets)))
     return guarded_session(model, lambda kernel, target: make_plan(kernel, target, pick), target)
 
 
-def convolved(x, w, strides, dilations, pads):
-    rank = len(strides)
-    x = np.pad(np.float64(x), [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)])
-    spans = [(taps - 1) * dilation + 1 for taps, dilation in zip(w.shape[2:], dilations, strict=True)]
-    windows = np.lib.stride_tricks.sliding_window_view(x, spans, range(2, 2 + rank))
-    windows = windows[(..., *(slice(None, None, step) for step in (*strides, *dilations)))]
-    return np.moveaxis(np.tensordot(windows, w, ([1, *range(-rank, 0)], range(1, 2 + rank))), -1, 1)
-
-
-def random_convolution(choose, channels):
-    """The shape of the weights, the attributes, and the input's shapes: first as declared, and then as fed."""
-    kernel = choose([[choose([2, 3, 7, 11, 16])], [choose([1, 3, 5]), choose([2, 3, 5])]])
-    dilations = [choose([1, 1, 2, 3]) for _ in kernel]
-    attributes = {"strides": [choose([1, 1, 1, 2]) for _ in kernel], "dilations": dilations}
-    attributes["pads"] = [choose(range(4)) for _ in 2 * kernel]
-    least = (np.array(kernel) - 1) * dilations + 1
-    fed = [[batch, channels, *(least + more).tolist()] for batch, more in ((2, 13), (1, 0), (0, 1))]
-    shapes = choose([[fed[0], fed[0]], [["n", channels, *"hw"[: len(kernel)]], *fed]])
-    return (choose([5, 24, 130]), channels, *kernel), attributes, shapes
-
-
-def random_product(choose, depth):
-    """Like `random_convolution`. The weights may have a batch axis."""
-    rows = choose([[37, 37], ["m", 0, 1, 5, 50]])
-    return (*choose([(), (2,)]), depth, choose([128, 130, 200])), {}, [[2, count, depth] for count in rows]
-
-
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("operator", ["Conv", "MatMul"])
-def test_floats(operator, seed):
+@SHARING
+def test_floats(operator, seed, shares_weights):
     choose = random.Random(seed).choice
     if operator == "Conv":
         weight_shape, attributes, (declared, *fed) = random_convolution(choose, choose([16, 17, 32]))
@@ -68,7 +49,7 @@ def test_floats(operator, seed):
         weight_shape, attributes, (declared, *fed) = random_product(choose, choose([144, 400, 530, 4112]))
     w = normal(*weight_shape)
     model = build([make_node(operator, ["x", "w"], ["y"], **attributes)], {"x": ("f", declared)}, ["y"], {"w": w})
-    session = random_session(model, choose)
+    session = random_session(model, choose, shares_weights)
     for x in (normal(*shape) for shape in fed):
         want = convolved(x, w, **attributes) if attributes else np.float64(x) @ w
         assert_same(run_with_guarded_ports(session, {"x": x}), [np.float32(want)])
@@ -76,7 +57,9 @@ def test_floats(operator, seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("operator", ["ConvInteger", "MatMulInteger"])
-def test_integers(operator, seed):
+@SHARING
+@pytest.mark.sampled(every=3)
+def test_integers(operator, seed, shares_weights):
     """The zero point of the weights is single, or one for each filter or column. Any operand may be fed."""
     choose, numbers = random.Random(f"{operator} {seed}").choice, np.random.default_rng(seed)
     if operator == "ConvInteger":
@@ -94,7 +77,8 @@ def test_integers(operator, seed):
     constants = {"w": w, "x_zero": x_zero, "w_zero": w_zero}
     node = make_node(operator, ["x", *constants], ["y"], **attributes)
     feeds = {name: constants.pop(name) for name in list(constants) if choose([False, False, True])}
-    session = random_session(build([node], {"x": (x_type, declared), **feeds}, ["y"], constants), choose)
+    model = build([node], {"x": (x_type, declared), **feeds}, ["y"], constants)
+    session = random_session(model, choose, shares_weights)
     for x in (made(shape, x_type) for shape in fed):
         if attributes:
             want = convolved(np.float64(x) - x_zero, (np.float64(w).T - w_zero).T, **attributes)

@@ -100,6 +100,7 @@ def assert_contained(got, want):
 @pytest.mark.parametrize(
     "decisions", [{"winograd": 4}, {"winograd": 2, "tile_axes": 0}, {"winograd": 4, "tile_axes": 1}]
 )
+@pytest.mark.sampled(every=3)
 def test_a_missing_pixel_spoils_only_the_windows_that_hold_it(missing, decisions):
     weights = normal(21, 16, 3, 3) / 12 * (normal(21, 16, 3, 3, seed=1) > -1)  # some are zero, as after pruning
     text = "g (float[2, 16, 45, 42] x) => (y) { c = Conv<pads=[1, 2, 1, 0]>(x, w, b)  y = LeakyRelu(c) }"

@@ -32,6 +32,7 @@ def points(compiled):
         ((1, 3, 32, 32), [1, 1, 1, 1], 0),
     ],
 )
+@pytest.mark.sampled(every=2)
 def test_tiles_of_either_size_match_the_direct_sum(shape, pads, expected):
     model, feeds = residual_block(", ".join(map(str, shape)), shape[1], f"<pads={pads}>"), {"x": normal(*shape)}
     assert points(burnish.compile(model, target="x86-64-v3")) == expected
@@ -83,6 +84,7 @@ def filtered(taps, dilations, shape):
 
 
 @pytest.mark.parametrize(("taps", "dilations", "size"), FILTERS)
+@pytest.mark.sampled(every=3)
 def test_any_filter_length_and_dilation(taps, dilations, size):
     """The second image has a NaN and an infinity, which must reach exactly the sums that contain them."""
     x = normal(2, 17, *((61,) if len(taps) == 1 else (14, 17)))

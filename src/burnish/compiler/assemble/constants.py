@@ -5,34 +5,40 @@ from dataclasses import replace
 from burnish.backends.partition import ExternalPart
 from burnish.backends.protocol import blaming
 from burnish.backends.views import Region
-from burnish.compiler.assemble.executable import Executable
+from burnish.compiler.assemble.executable import Executable, Variants
 from burnish.compiler.ir.expr import Tensor
 from burnish.compiler.ir.graph import External
+from burnish.compiler.ir.program import Recipe
 from burnish.compiler.ir.steps import Place
 from burnish.compiler.linking.constants import ConstantTable
 from burnish.compiler.linking.modules import Module
 from burnish.errors import OptionError
 
 
-def pack_constants(executable: Executable) -> Executable:
-    """Constants enter the table in the order of their first use.
+def pack_constants(variants: Variants) -> Variants:
+    """Constants enter the table in the order of their first use. All variants share it.
 
     Other back ends compile their regions here, because they add constants of their own.
     """
-    graph, table = executable.program.graph, ConstantTable()
-    places: dict[Tensor, Place] = {}
+    graph, table = variants[0].program.graph, ConstantTable()
+    known: dict[tuple[Tensor, tuple[Recipe, ...]], Place] = {}  # by a constant of the model, and what is made of it
     modules: dict[External, Module] = {}
-    for step in executable.steps:
-        if isinstance(step.external, ExternalPart):
-            modules[step.external] = _compile_region(executable, step.external, step.name, table)
-        for tensor in step.arguments:
-            if tensor.role == "constant" and tensor not in places:
-                source, recipes = executable.derived.get(tensor, (tensor, ()))
-                entry = table.add(
-                    graph.labels.get(source.name, source.name), graph.getter(source), recipes, tensor.dtype
-                )
-                places[tensor] = Place("CONSTANT", entry.offset)
-    return replace(executable, constants=table, modules=modules, places=places)
+    packed = []
+    for executable in variants:
+        places: dict[Tensor, Place] = {}
+        for step in executable.steps:
+            if isinstance(step.external, ExternalPart) and step.external not in modules:
+                modules[step.external] = _compile_region(executable, step.external, step.name, table)
+            for tensor in (each for each in step.arguments if each.role == "constant"):
+                source, recipes = origin = executable.derived.get(tensor, (tensor, ()))
+                if origin not in known:
+                    label = graph.labels.get(source.name, source.name)
+                    known[origin] = Place(
+                        "CONSTANT", table.add(label, graph.getter(source), recipes, tensor.dtype).offset
+                    )
+                places[tensor] = known[origin]
+        packed.append(replace(executable, constants=table, modules=modules, places=places))
+    return tuple(packed)
 
 
 def _compile_region(executable: Executable, external: ExternalPart, name: str, table: ConstantTable) -> Module:

@@ -1,8 +1,8 @@
 """A model on its way from kernels to a library. Each pass fills in the fields that are listed under its name."""
 
-import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from burnish.compiler.codegen.llvm import Definition
 from burnish.compiler.ir.expr import Tensor
@@ -13,12 +13,10 @@ from burnish.compiler.ir.program import Kernel, Program, Recipe
 from burnish.compiler.ir.steps import Place, Step
 from burnish.compiler.linking.constants import ConstantTable
 from burnish.compiler.linking.modules import Module
-from burnish.compiler.linking.platforms import other_platform
+from burnish.compiler.linking.platforms import object_format
+from burnish.compiler.linking.platforms.objects import PLACEHOLDER_SYMBOL
 from burnish.compiler.schedule.plans import Interface, Plan
 from burnish.target import Target
-
-# A kernel's text is made under this name, so that it does not depend on the model and can be cached.
-PLACEHOLDER_SYMBOL = "unnamed_function"
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,22 +31,29 @@ class KernelCode:
 
 @dataclass(frozen=True, slots=True)
 class Executable:
+    """The model for one target."""
+
     program: Program
     target: Target
     name: str  # the prefix of the library's symbols
     # schedule
     plans: Mapping[Kernel, Plan]
     kernel_names: Mapping[Kernel, str]
+    code_targets: Mapping[Kernel, Target]  # its own target; or a lower variant's, whose kernel it shares
     # lower
     code: Mapping[Kernel, KernelCode] = field(default_factory=dict)
     steps: tuple[Step, ...] = ()
     derived: Mapping[Tensor, tuple[Tensor, tuple[Recipe, ...]]] = field(default_factory=dict)  # constants, by recipes
-    # pack
+    # pack; all variants have the same
     constants: ConstantTable = field(default_factory=ConstantTable)
     modules: Mapping[External, Module] = field(default_factory=dict)
     # pack places the constants, and memory all other tensors
     places: Mapping[Tensor, Place] = field(default_factory=dict)
     slot_bytes: tuple[Index, ...] = ()
+
+    def own(self, kernels: Iterable[Kernel]) -> list[Kernel]:
+        """Those of the kernels that it does not take from another variant."""
+        return [kernel for kernel in kernels if self.code_targets[kernel] == self.target]
 
     def function_names(self, kernel: Kernel) -> list[str]:
         """The kernel's name, and a number if it has several functions."""
@@ -56,11 +61,11 @@ class Executable:
         return [name] if count == 1 else [f"{name}_{number}" for number in range(count)]
 
     def symbols(self, kernel: Kernel) -> list[str]:
-        names = self.function_names(kernel)
-        if other_platform(self.target.triple):  # Its symbols are stripped, and only need to replace the placeholder.
-            return [f"k{hashlib.sha256(name.encode()).hexdigest()}"[: len(PLACEHOLDER_SYMBOL)] for name in names]
-        return [f"{self.name}_{name}" for name in names]
+        return [object_format(self.target.triple).symbol(self.name, name) for name in self.function_names(kernel)]
 
     def loops_text(self, kernel: Kernel) -> str:
         pairs = zip(self.code[kernel].loops, self.function_names(kernel), strict=True)
         return "\n\n".join(text.replace(PLACEHOLDER_SYMBOL, name) for text, name in pairs)
+
+
+Variants: TypeAlias = tuple[Executable, ...]  # one for each of a library's targets, the best first

@@ -1,47 +1,54 @@
 """The passes `schedule` and `lower`, which turn each call of a kernel into steps that call its functions."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import TypeAlias
 
 from burnish import progress
 from burnish.backends.c import c_plan
 from burnish.backends.partition import ExternalPart
 from burnish.compiler.assemble import kernel_cache
-from burnish.compiler.assemble.executable import PLACEHOLDER_SYMBOL, Executable, KernelCode
+from burnish.compiler.assemble.executable import Executable, KernelCode, Variants
+from burnish.compiler.assemble.sharing import Scheduler, code_target, shared_plans
 from burnish.compiler.codegen.llvm import emit_kernel, emit_module
 from burnish.compiler.codegen.objects import ObjectCompiler
 from burnish.compiler.ir.expr import Tensor
 from burnish.compiler.ir.printer import format_function
 from burnish.compiler.ir.program import Call, Kernel, Program, Recipe, results
 from burnish.compiler.ir.steps import Step
+from burnish.compiler.linking.platforms.objects import PLACEHOLDER_SYMBOL
 from burnish.compiler.schedule.plans import Plan, lower
-from burnish.target import Target
-
-Scheduler: TypeAlias = Callable[[Kernel, Target], Plan]
+from burnish.target import Target, variant_name
 
 
-def schedule_kernels(program: Program, target: Target, scheduler: Scheduler, name: str) -> Executable:
-    """Give each distinct kernel a plan. `scheduler` decides for the native ones."""
+def schedule_kernels(program: Program, targets: Sequence[Target], scheduler: Scheduler, name: str) -> Variants:
+    """Give each distinct kernel a plan for each target. `scheduler` decides for the native ones."""
     plans = {
-        kernel: scheduler(kernel, target) if kernel.backend == "native" else c_plan(kernel, target)
+        kernel: shared_plans(kernel, targets, scheduler if kernel.backend == "native" else c_plan)
         for kernel in progress.counted(program.kernels)
     }
-    names = {kernel: kernel.name(number) for number, kernel in enumerate(plans)}
-    return Executable(program, target, name, plans, names)
+    suffixes = {each: re.sub(r"\W", "_", f"_{variant_name(each)}") if len(targets) > 1 else "" for each in targets}
+    variants = []
+    for target in targets:
+        owners = {kernel: code_target(kernel, target, targets) for kernel in plans}
+        own_plans = {kernel: plans[kernel][targets.index(owner)] for kernel, owner in owners.items()}
+        names = {kernel: kernel.name(number) + suffixes[owners[kernel]] for number, kernel in enumerate(plans)}
+        variants.append(Executable(program, target, name, own_plans, names, owners))
+    return tuple(variants)
 
 
-def lower_kernels(executable: Executable, objects: ObjectCompiler) -> Executable:
+def lower_kernels(executable: Executable, compilers: Mapping[Target, ObjectCompiler]) -> Executable:
     """Lower each kernel that the cache lacks to loops and on to LLVM IR, and list the steps of a run.
 
-    The LLVM IR goes to `objects` at once, so that its workers compile one kernel while this lowers the next.
+    The LLVM IR goes to a compiler at once, so that its workers compile one kernel while this lowers the next.
     """
-    code, target = {}, executable.target
+    code = {}
     for kernel, plan in progress.counted(executable.plans.items()):
+        target = executable.code_targets[kernel]
         code[kernel] = kernel_cache.find_code(kernel, plan, target) or _lower_anew(kernel, plan, target)
         for definition in chain.from_iterable(code[kernel].definitions):
-            objects.submit(emit_module([definition], target))
+            compilers[target].submit(emit_module([definition], target))
     builder = _StepBuilder(replace(executable, code=code))
     steps = tuple(step for call in executable.program.steps for step in builder.steps(call))
     derived = {tensor: origin for origin, tensor in builder.derived.items()}

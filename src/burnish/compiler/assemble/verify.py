@@ -9,8 +9,7 @@ from burnish.compiler.ir.index import nominal, size_at
 from burnish.compiler.ir.steps import Place
 from burnish.compiler.ir.verify import require, verify_function
 from burnish.compiler.linking.bundle import Bundle
-from burnish.compiler.linking.platforms import other_platform
-from burnish.compiler.linking.relocatable import defined_symbols
+from burnish.compiler.linking.platforms import object_format
 from burnish.runtime.library import LibraryFile
 from burnish.target import CACHE_LINE_BYTES
 
@@ -75,16 +74,12 @@ def verify_memory(executable: Executable) -> None:
 
 def verify_bundle(bundle: Bundle) -> None:
     """Every function that a step calls is defined, by an object or by C."""
-    if other_platform(bundle.manifest.triple):  # Its objects are not ELF, so this is left to the linker.
-        return
-    modules = bundle.code.modules
-    defined = {
-        name for each in modules if each.kind == "native" for code in each.objects for name in defined_symbols(code)
-    }
+    objects = (code for module in bundle.code.modules if module.kind == "native" for code in module.objects)
     portable = bundle.code.sources.get("c", {})
-    steps = (row.step for row in bundle.rows if row.kind == "CALL")
-    missing = [step.symbol for step in steps if step.symbol not in defined and step.name not in portable]
-    require(not missing, f"nothing defines {missing}")
+    steps = (row.step for rows in bundle.variant_rows for row in rows if row.kind == "CALL")
+    called = {step.symbol for step in steps if step.name not in portable}
+    missing = object_format(bundle.manifest.triple).undefined(called, objects)
+    require(not missing, f"nothing defines {sorted(missing)}")
 
 
 def verify_library(library: LibraryFile) -> None:

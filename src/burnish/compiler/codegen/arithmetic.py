@@ -2,7 +2,7 @@
 
 import platform
 
-from burnish.compiler.codegen.dots import dot, pack, small_dots
+from burnish.compiler.codegen.dots import dot, pack, small_dots, widen_bytes
 from burnish.compiler.codegen.halves import narrow, widen
 from burnish.compiler.codegen.writer import LlvmValue, Writer, literal
 from burnish.compiler.ir.scalars import BOOL, DOT_ELEMENTS, FLOAT32, HALVES, INT32, INT64, DType
@@ -37,17 +37,36 @@ def _on_floats(out: Writer, name: str, *operands: LlvmValue) -> LlvmValue:
             return out.like(f"fneg {a}", a)
         case "fma_in_place":
             return _fma_in_place(out, *operands)
+        case "div_ordinary":
+            return _divide_by_constant(out, *operands)
         case "larger":
-            return out.select(out.compare("fcmp ogt", *operands), *operands)
+            return _first_if_beyond(out, "max", *operands)
         case "max" | "min":
             # A NaN must propagate. A comparison with one fails and picks `b`, so only `a` needs a test of its own,
             # which LLVM drops if `a` is a literal.
             a, b = sorted(operands, key=lambda operand: not operand.is_literal)
-            best = out.select(out.compare("fcmp ogt" if name == "max" else "fcmp olt", a, b), a, b)
+            best = _first_if_beyond(out, name, a, b)
             return out.select(out.compare("fcmp uno", a, a), a, best)
     # Everything else is a call to libm for each lane.
     function = f"{name}f" if a.dtype.itemsize == 4 else name
     return out.gather([out.call(function, *(out.extract(x, lane) for x in operands)) for lane in range(a.lanes)])
+
+
+def _first_if_beyond(out: Writer, name: str, a: LlvmValue, b: LlvmValue) -> LlvmValue:
+    """`a if a > b else b` for "max", and likewise for "min". With relaxed SIMD, a select would take more steps."""
+    if "relaxed-simd" in out.features and a.lanes * a.dtype.itemsize == 16:
+        return out.intrinsic(f"wasm.p{name}", b, a)
+    return out.select(out.compare("fcmp ogt" if name == "max" else "fcmp olt", a, b), a, b)
+
+
+def _divide_by_constant(out: Writer, x: LlvmValue, divisor: LlvmValue) -> LlvmValue:
+    """Multiply by the reciprocal, and correct that by its remainder. With FMAs this rounds just as a division does."""
+    if "fma" not in out.features and "neon" not in out.features:
+        return out.binary("fdiv", x, divisor)
+    reciprocal = out.binary("fdiv", literal(1, x.dtype), divisor)
+    estimate = out.binary("fmul", x, reciprocal)
+    remainder = out.intrinsic("fma", estimate, out.like(f"fneg {divisor}", divisor), x)
+    return out.intrinsic("fma", remainder, reciprocal, estimate)
 
 
 def _fma_in_place(out: Writer, a: LlvmValue, b: LlvmValue, total: LlvmValue) -> LlvmValue:
@@ -75,6 +94,8 @@ def _on_integers(out: Writer, name: str, *operands: LlvmValue) -> LlvmValue:
             return out.binary("add", out.binary("mul", a, operands[1]), b)
         case "dots_u4":
             return small_dots(out, *operands)
+        case "widen_low" | "widen_high":
+            return widen_bytes(out, a, is_high=name == "widen_high")
         case "pack":
             return pack(out, *operands)
         case "lt" | "le" | "eq":

@@ -35,7 +35,16 @@ class Text:
 
 
 _BINDINGS = {"+": Binding.SUM, "-": Binding.SUM, "*": Binding.PRODUCT, "/": Binding.PRODUCT}
-_FLOAT_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "=="}
+_FLOAT_OPERATORS = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "div_ordinary": "/",
+    "lt": "<",
+    "le": "<=",
+    "eq": "==",
+}
 _LIBM_NAMES = {"abs": "fabs", "round": "rint", "rem": "fmod"}
 
 

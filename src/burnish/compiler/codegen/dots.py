@@ -3,7 +3,7 @@
 from functools import partial, reduce
 
 from burnish.compiler.codegen.writer import LlvmValue, Writer, literal
-from burnish.compiler.ir.scalars import DOT_ELEMENTS, FLOAT32, INT16, INT32, DType
+from burnish.compiler.ir.scalars import DOT_ELEMENTS, FLOAT32, INT8, INT16, INT32, DType
 
 # For an operation and a number of lanes: the features of which one is needed, and the intrinsic.
 _VNNI, _BF16 = ("avx512vnni", "avxvnni"), ("avx512bf16",)
@@ -33,6 +33,10 @@ def dot(out: Writer, name: str, a: LlvmValue, b: LlvmValue, total: LlvmValue) ->
             products = out.like(f"{out.declare(a.type, f'llvm.{intrinsic}', [kind, kind])}({parts})", a)
             return out.binary("add", products, total)
         return out.like(f"{out.declare(a.type, f'llvm.{intrinsic}', [a.type, kind, kind])}({total}, {parts})", a)
+    if name == "dot_u8" and "simd128" in out.features and a.lanes == 4:  # the even bytes, and then the odd ones
+        for x, y in zip(_even_and_odd_bytes(out, a, "lshr"), _even_and_odd_bytes(out, b, "ashr"), strict=True):
+            total = dot(out, "dot_i16", x, y, total)
+        return total
     for step in range(steps):
         x, y = (_element(out, word, step, dtype) for word, dtype in zip((a, b), types, strict=True))
         if name == "dot_bf16":
@@ -75,6 +79,8 @@ def small_dots(out: Writer, *words: LlvmValue) -> LlvmValue:
 
 def _instruction(out: Writer, name: str, lanes: int) -> str:
     """The intrinsic for an operation, or an empty string if the target lacks it."""
+    if (name, lanes) == ("dot_i16", 4) and "simd128" in out.features:
+        return "wasm.dot"
     features, intrinsic = _INTRINSICS.get((name, lanes), ((), ""))
     return intrinsic if any(feature in out.features for feature in features) else ""
 
@@ -86,6 +92,23 @@ def pack(out: Writer, *elements: LlvmValue) -> LlvmValue:
         low = out.binary("and", element, literal(2**bits - 1, INT32))
         word = out.binary("or", word, out.binary("shl", low, literal(bits * step, INT32)))
     return word
+
+
+def widen_bytes(out: Writer, words: LlvmValue, *, is_high: bool) -> LlvmValue:
+    """Two of each word's signed bytes as int16. Each is copied into both halves of its place, and then shifted down."""
+    lanes, first = words.lanes, 2 if is_high else 0
+    parts = out.value(f"bitcast {words} to <{4 * lanes} x i8>", INT8, 4 * lanes)
+    doubled = out.shuffle(parts, tuple(4 * lane + first + n // 2 for lane in range(lanes) for n in range(4)))
+    halves = out.value(f"bitcast {doubled} to <{2 * lanes} x i16>", INT16, 2 * lanes)
+    return out.like(f"bitcast {out.binary('ashr', halves, literal(8, INT16))} to {words.type}", words)
+
+
+def _even_and_odd_bytes(out: Writer, word: LlvmValue, shift_right: str) -> list[LlvmValue]:
+    """Two words of 16-bit elements: those from the low byte of each half, and those from the high byte."""
+    halves = out.value(f"bitcast {word} to <{2 * word.lanes} x i16>", INT16, 2 * word.lanes)
+    eight = literal(8, INT16)
+    both = (out.binary(shift_right, each, eight) for each in (out.binary("shl", halves, eight), halves))
+    return [out.like(f"bitcast {each} to {word.type}", word) for each in both]
 
 
 def _element(out: Writer, word: LlvmValue, step: int, dtype: DType) -> LlvmValue:

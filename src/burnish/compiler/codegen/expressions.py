@@ -48,7 +48,10 @@ def _split_lanes(index: Index) -> tuple[Index, Index] | None:
 
 
 def _first_of_word(elements: Sequence[Node]) -> Load | None:
-    """Return the first load, if the elements are the widened bits of adjacent loads that fill 32 bits."""
+    """Return the first load, if the elements are the widened bits of adjacent loads that fill 32 bits.
+
+    In a vector, the words must be adjacent too.
+    """
     loads = []
     for element in elements:
         while isinstance(element, Cast) and (element.keep_bits or element.operand.dtype.kind in "iu"):
@@ -56,6 +59,8 @@ def _first_of_word(elements: Sequence[Node]) -> Load | None:
         loads.append(element)
     first = loads[0]
     if not isinstance(first, Load) or first.dtype.itemsize * len(loads) != INT32.itemsize:
+        return None
+    if first.lanes > 1 and stride(first.indices[0], Lane(first.lanes)) != len(loads):
         return None
     return first if loads == [first.tensor[first.indices[0] + step] for step in range(len(loads))] else None
 
@@ -152,10 +157,8 @@ class Expressions:
         match node:
             case Const():
                 return literal(node.value, node.dtype)
-            case Op("pack", elements) if node.lanes == 1 and (first := _first_of_word(elements)) is not None:
-                # Adjacent elements are one 32-bit load, which LLVM itself finds only at some addresses.
-                address = self.address(first.tensor, first.indices[0])
-                return self._read(first.tensor, f"load i32, {address}, align 1", literal(0, INT32))
+            case Op("pack", elements) if (first := _first_of_word(elements)) is not None:
+                return self._load_words(first)
             case Op(name, operands):
                 return operate(out, name, *map(value, operands))
             case Local():
@@ -302,7 +305,12 @@ class Expressions:
         pointer_type, pointer = vector_type("ptr", base.lanes), base.name
         if step:
             kind = element_type(_in_memory(tensor.dtype))
-            pointer = self.out.name(f"getelementptr {kind}, {pointer_type} {pointer}, i64 {step}")
+            # WebAssembly's loads and stores add a constant without wrapping, so LLVM must be told that this does not.
+            never_wraps = "wasm32" in self.out.features and step > 0 and nonnegative(offset - step)
+            flag = "nuw " if never_wraps else ""
+            if never_wraps:  # strength reduction would forget it
+                pointer = self.out.name(f"freeze {pointer_type} {pointer}")
+            pointer = self.out.name(f"getelementptr {flag}{kind}, {pointer_type} {pointer}, i64 {step}")
         return f"{pointer_type} {pointer}"
 
     def _base_address(self, tensor: Tensor, offset: Terms) -> LlvmValue:
@@ -318,12 +326,12 @@ class Expressions:
             lanes = step.lanes
         return LlvmValue(pointer, INT64, lanes)
 
-    def _masked(self, operation: str, data: LlvmValue, address: str, *, stores: bool) -> str:
+    def _masked(self, operation: str, data: LlvmValue, address: str, *, stores: bool, align: int = 0) -> str:
         """Return a call to a masked load or store. `data` is what is stored, or what inactive lanes load."""
         mask = self.mask or literal(True, BOOL, data.lanes)
         kind, pointer = address.rsplit(" ", 1)
         name = f"llvm.masked.{operation}.{data.suffix}.{'p0' if kind == 'ptr' else f'v{data.lanes}p0'}"
-        place = f"{kind} align {data.dtype.itemsize} {pointer}"
+        place = f"{kind} align {align or data.dtype.itemsize} {pointer}"
         if stores:
             return f"{self.out.declare('void', name, [data.type, kind, mask.type])}({data}, {place}, {mask})"
         return f"{self.out.declare(data.type, name, [kind, mask.type, data.type])}({place}, {mask}, {data})"
@@ -352,6 +360,14 @@ class Expressions:
             case _:
                 data = masked("gather", offset)
         return convert(out, data, BOOL) if tensor.dtype == BOOL else data
+
+    def _load_words(self, first: Load) -> LlvmValue:
+        """Adjacent elements are one 32-bit load, which LLVM itself finds only at some addresses."""
+        (offset,), zero = first.indices, literal(0, INT32, first.lanes)
+        address = self.address(first.tensor, (_split_lanes(offset) or (offset,))[0])
+        if first.lanes > 1 and self.mask is not None:
+            return self._read(first.tensor, self._masked("load", zero, address, stores=False, align=1), zero, "")
+        return self._read(first.tensor, f"load {zero.type}, {address}, align 1", zero)
 
     def store(self, tensor: Tensor, offset: Index, value: LlvmValue) -> None:
         out, lanes = self.out, 1 if isinstance(offset, int) else offset.lanes

@@ -6,10 +6,11 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 
+from burnish.compiler.codegen.amx import emit_amx
 from burnish.compiler.codegen.expressions import READ_ONLY, Expressions
 from burnish.compiler.codegen.writer import LlvmValue, Reach, Writer, literal
 from burnish.compiler.ir.index import Symbol, Var
-from burnish.compiler.ir.loops import Assign, Block, For, Function, If, Let, Prefetch, Run, Store, statements
+from burnish.compiler.ir.loops import Amx, Assign, Block, For, Function, If, Let, Prefetch, Run, Store, statements
 from burnish.compiler.ir.scalars import INT32, INT64
 from burnish.target import Target
 
@@ -140,6 +141,8 @@ def _emit_block(code: Expressions, block: Block) -> None:
             case Prefetch(tensor, offset):
                 head = out.declare("void", "llvm.prefetch.p0", ["ptr", "i32", "i32", "i32"])
                 out.emit(f"{head}({code.address(tensor, offset)}, i32 0, i32 2, i32 1)")
+            case Amx():
+                emit_amx(code, statement)
             case Run():
                 _emit_run(code, statement)
 

@@ -228,6 +228,12 @@ class Writer:
 
     def select(self, condition: LlvmValue, a: LlvmValue, b: LlvmValue) -> LlvmValue:
         condition, a, b = self.matched(condition, a, b)
+        if "relaxed-simd" in self.features and a.lanes > 1 and a.dtype in (FLOAT32, FLOAT64):
+            # LLVM would turn `x > y ? x : y` into relaxed_max, whose result for a NaN is up to the engine.
+            kind = INT32 if a.dtype == FLOAT32 else INT64
+            mask, yes, no = self.convert("sext", condition, kind), *(self.convert("bitcast", x, kind) for x in (a, b))
+            chosen = self.binary("xor", no, self.binary("and", mask, self.binary("xor", yes, no)))
+            return self.convert("bitcast", chosen, a.dtype)
         return self.like(f"select {condition}, {a}, {b}", a)
 
     def convert(self, instruction: str, value: LlvmValue, dtype: DType) -> LlvmValue:

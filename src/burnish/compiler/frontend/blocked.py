@@ -13,10 +13,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from burnish.compiler.ir.expr import Tensor
+from burnish.compiler.ir.expr import Expr, Tensor
+from burnish.compiler.ir.index import Index
+from burnish.compiler.ir.program import STRIP
 from burnish.compiler.ir.scalars import Array
 
-STRIP = 16  # columns
 RUN = 32  # steps along the depth that a kernel takes at a time, unless the blocks are shorter
 SHORTEST_BLOCK = 16
 
@@ -33,8 +34,17 @@ class BlockedWeights:
     codebook: tuple[float, ...] = ()  # if given, what each code stands for, in place of its difference from the zero
 
 
+@dataclass(frozen=True)
+class PackedStrips:
+    """Weights in a block format of their own, which keep its bytes, as [strip, byte, column]."""
+
+    columns: int
+    depth: int  # a multiple of RUN
+    weight: Callable[[Index, Index], Expr]  # decodes the one of a column and a step
+
+
 # How a matrix of floats was made, for each axis that may be a product's depth. The weights are unpacked only on demand.
-Blocked: TypeAlias = dict[int, Callable[[], BlockedWeights]]
+Blocked: TypeAlias = dict[int, Callable[[], BlockedWeights | PackedStrips]]
 
 
 @dataclass(frozen=True)
@@ -62,9 +72,9 @@ class Strips:
         if not isinstance(zeros, int) and zeros.dtype.kind == "u" and (zeros == zeros.flat[0]).all():
             zeros = int(zeros.flat[0])
         return Strips(
-            codes=constant(_in_strips(words.view(np.int32))),
-            scales=constant(_in_strips(weights.scales)),
-            zeros=zeros if isinstance(zeros, int) else constant(_in_strips(zeros)),
+            codes=constant(in_strips(words.view(np.int32))),
+            scales=constant(in_strips(weights.scales)),
+            zeros=zeros if isinstance(zeros, int) else constant(in_strips(zeros)),
             bits=weights.bits,
             block=weights.block,
             columns=columns,
@@ -90,7 +100,8 @@ def _padded(matrix: Array, width: int) -> Array:
     return np.ascontiguousarray(np.pad(matrix, [(0, 0), (0, missing)]) if missing else matrix)
 
 
-def _in_strips(by_column: Array) -> Array:
+def in_strips(by_column: Array) -> Array:
+    """Rearrange [column, element] into [strip, element, column], and flatten that."""
     whole = np.pad(by_column, [(0, -len(by_column) % STRIP), (0, 0)])
     return whole.reshape(-1, STRIP, whole.shape[1]).swapaxes(1, 2).flatten()
 

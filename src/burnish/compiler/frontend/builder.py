@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from burnish.compiler.frontend.blocked import Blocked, Strips
+from burnish.compiler.frontend.blocked import Blocked, PackedStrips, Strips
 from burnish.compiler.frontend.constants import Constants
 from burnish.compiler.ir.expr import Const, Expr, Load, Reduce, Tensor, combined, const
 from burnish.compiler.ir.graph import Carry, ControlRegion, DimensionCheck, Port, Stage, enclosing
@@ -38,15 +38,16 @@ class Quantised(NamedTuple):
 
 
 class GraphBuilder:
-    def __init__(self, precision: str = "float32") -> None:
+    def __init__(self, precision: str = "float32", has_amx: bool = False) -> None:
         self.precision = precision  # of the operands of products with weights
+        self.has_amx = has_amx  # for products in bfloat16
         self.inputs: tuple[Port, ...] = ()
         self.region: ControlRegion | None = None  # of the stages being added
         self.quantised: dict[Tensor, Quantised] = {}  # for a dequantised tensor, what it was made from
         self.unsigned: dict[Tensor, Tensor] = {}  # for an int8 tensor, the uint8 one that is 128 more, if there is one
         self.bytes: dict[Tensor, Tensor] = {}  # for a 4-bit tensor that no stage writes, its values in 8 bits
         self.blocked: dict[Tensor, Blocked] = {}  # for a matrix of dequantised weights, what it was made from
-        self.strips: dict[object, Strips] = {}  # those of them that have been stored, by the function that gave them
+        self.strips: dict[object, Strips | PackedStrips] = {}  # those that are stored, by the function that gave them
         self.tables: dict[Tensor, Callable[[Shape], Expr]] = {}  # for a constant, its elements as a Gather stores them
         self.stages: list[Stage] = []
         self.constants = Constants()

@@ -5,7 +5,7 @@ import re
 HEAD_BYTES = 4096
 
 _EXPORT = "export the model to ONNX"
-_FROM_TORCH = "load the model in PyTorch and export it with torch.onnx.export"
+_FROM_TORCH = "load the model in PyTorch, and give that to burnish.compile or save it as a .pt2 file with torch.export"
 _UNPACK = "unpack it, and name the .onnx file inside"
 _ZIP = rb"PK\x03\x04"
 

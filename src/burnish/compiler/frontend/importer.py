@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from onnx import GraphProto, NodeProto, ValueInfoProto, defs
+from onnx import NodeProto, ValueInfoProto, defs
 
 from burnish.compiler.frontend.builder import GraphBuilder
 from burnish.compiler.frontend.inputs import input_shapes
@@ -23,14 +23,19 @@ from burnish.options import Options
 _ONLY_TENSORS = "a model's own inputs and outputs must be tensors, not sequences or optional values"
 
 
-def import_model(file: ModelFile, options: Options, custom: Mapping[str, Definition]) -> Graph:
-    """Return the model as a graph of stages. `custom` has the definitions of the user's own operators."""
+def import_model(
+    file: ModelFile, options: Options, custom: Mapping[str, Definition], *, has_amx: bool = False
+) -> Graph:
+    """Return the model as a graph of stages. `custom` has the definitions of the user's own operators.
+
+    `has_amx` says that products in bfloat16 will run on AMX, so that more convolutions are worth rounding.
+    """
     graph = file.proto.graph
-    importer = NodeImporter(file, custom, options.precision)
+    importer = NodeImporter(file, custom, GraphBuilder(options.precision, has_amx))
     builder = importer.builder
     check_size_and_support(graph.node, importer.functions, importer.is_supported)
     scope = Scope(standard_opset(file.proto.opset_import), {tensor.name: tensor for tensor in graph.initializer})
-    _define_inputs(builder, graph, options, scope)
+    _define_inputs(builder, file, options, scope)
     for node in graph.node:
         for name in node.output[:]:
             if name and name in scope.names:
@@ -51,14 +56,15 @@ def import_model(file: ModelFile, options: Options, custom: Mapping[str, Definit
     return replace(graph_of_stages, operations=operations, late_symbols=late_symbols, carries=carries)
 
 
-def _define_inputs(builder: GraphBuilder, graph: GraphProto, options: Options, scope: Scope) -> None:
+def _define_inputs(builder: GraphBuilder, file: ModelFile, options: Options, scope: Scope) -> None:
     """An input that has an initializer, or whose value the options give, becomes a constant instead of a port."""
+    graph = file.proto.graph
     declared = [value for value in graph.input if value.name not in scope.names and value.name not in options.values]
     for value in declared:
         if value.type.HasField("sequence_type") or value.type.HasField("optional_type"):
             fix = "export the model with a tensor for each element, or leave out an optional input that you never give"
             raise ModelError(_ONLY_TENSORS, where=f"input {value.name!r}", fix=fix)
-    shapes = input_shapes(declared, options.dims, options.shapes)
+    shapes = input_shapes(declared, options.dims, options.shapes, file.limits)
     ports = []
     for value in declared:
         where = f"input {value.name!r}"

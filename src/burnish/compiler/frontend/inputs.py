@@ -10,7 +10,9 @@ from burnish.errors import ModelError, OptionError, UnderspecifiedError, suggest
 from burnish.options import Dims, Shapes
 
 
-def input_shapes(inputs: Sequence[ValueInfoProto], dims: Dims, shapes: Shapes) -> dict[str, Shape]:
+def input_shapes(
+    inputs: Sequence[ValueInfoProto], dims: Dims, shapes: Shapes, limits: Mapping[str, tuple[int, int]]
+) -> dict[str, Shape]:
     """Return each input's shape. A dimension that stays free is a Symbol, shared by all that have its name."""
     for option, given_values in (("dims", dims), ("shapes", shapes)):
         if not isinstance(given_values, Mapping):
@@ -26,6 +28,14 @@ def input_shapes(inputs: Sequence[ValueInfoProto], dims: Dims, shapes: Shapes) -
         if name not in declared:
             raise OptionError(f"the model has no input named {name!r}", fix=suggest(str(name), declared))
         declared[name] = _fix_shape(name, declared[name], given_shape, bounds)
+
+    for name, (lowest, highest) in limits.items():
+        low, high = bounds.get(name, (lowest, highest))
+        if high < lowest or low > highest:
+            raise OptionError(
+                f"the model was exported for sizes from {lowest} to {highest}", where=f"dimension {name!r}"
+            )
+        bounds[name] = max(low, lowest), min(high, highest)
 
     def extent(entry: int | str) -> Index:
         if isinstance(entry, int):

@@ -90,9 +90,9 @@ class Scope:
 
 
 class NodeImporter:
-    def __init__(self, file: ModelFile, custom: Mapping[str, Definition], precision: str) -> None:
+    def __init__(self, file: ModelFile, custom: Mapping[str, Definition], builder: GraphBuilder) -> None:
         self.file, self.custom = file, custom
-        self.builder = GraphBuilder(precision)
+        self.builder = builder
         self.unrounded: dict[Tensor | None, Tensor] = {}  # for a half-precision result, its value in float32
         self.operations: list[Operation] = []
         self.stages_recorded = 0  # the number of stages that `operations` accounts for

@@ -1,6 +1,7 @@
 """Reads an ONNX model in any of its encodings, and normalises it for the importer."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
@@ -25,6 +26,7 @@ class ModelFile:
     folder: Path | None  # where its external data lies
     data_files: frozenset[str] = frozenset()  # as the model names them: they may be missing or outside the folder
     lifted: LiftedData = field(default_factory=dict)  # the data of large tensors, for which `proto` has placeholders
+    limits: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # of free dimensions; ONNX cannot state them
 
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | ModelProto | ModelContent | ModelFile

@@ -14,10 +14,11 @@ from burnish.compiler.graph.fusion import is_padding
 from burnish.compiler.graph.patterns import find_convolution, suits_pairing, suits_strassen
 from burnish.compiler.graph.rounding import rounding_sensitive
 from burnish.compiler.graph.subnormals import may_flush
-from burnish.compiler.ir.expr import Fault, Load, Lookup, Op, Tensor
+from burnish.compiler.graph.tied_tables import large_tables
+from burnish.compiler.ir.expr import Fault, Load, Op, Tensor
 from burnish.compiler.ir.graph import ORDERED_FAMILIES, ControlRegion, External, Graph, Stage, enclosing
 from burnish.compiler.ir.index import MAX_EXTENT, Index, Symbol, nominal, product, terms
-from burnish.compiler.ir.node import Node, contains, find, substitute
+from burnish.compiler.ir.node import Node, find, substitute
 from burnish.compiler.ir.program import Call, Kernel, Program
 from burnish.compiler.ir.stretching import equal_symbols
 
@@ -26,7 +27,6 @@ LONGEST_CHAIN = 4
 SMALLEST_LINK_BYTES = 64 * 1024  # a smaller tensor between two stages stays in the cache without tiling
 MOST_CHAIN_WEIGHT_BYTES = 512 * 1024  # every tile reads all of a chain's weights
 LARGE_EXTENT = 1024  # at which to compare free sizes, since every level of an image pyramid then divides evenly
-SMALLEST_SHARED_TABLE_BYTES = 1 << 20  # from here on, a product reads a tied embedding as the Gather does
 MOST_OPERATIONS_IN_PADDING = 6  # as in a LeakyRelu of a sum
 MAX_OFFSET = MAX_EXTENT + 2  # no dimension or loop counter has this bound, so none is mistaken for an offset
 
@@ -51,7 +51,7 @@ def extract_kernels(graph: Graph, exact: bool) -> Program:
     candidates = {chain[-1] for chain in chains.values() if not exact and _has_faster_algorithm(chain)}
     pairable = {stage for stage in graph.stages if not exact and stage.backend == "native" and suits_pairing(stage)}
     sensitive = rounding_sensitive(graph, candidates | pairable)
-    tables = {load.tensor for stage in graph.stages for load in stage.loads if _is_large_table(load)}
+    tables = large_tables(graph)
     calls = []
     for chain in chains.values():
         granted = [
@@ -65,12 +65,6 @@ def extract_kernels(graph: Graph, exact: bool) -> Program:
         ]
         calls += _calls(granted, chain[-1] not in candidates or chain[-1] in sensitive, ranks)
     return Program(graph, tuple(_interleaved(calls, graph.externals)))
-
-
-def _is_large_table(load: Load) -> bool:
-    return (
-        load.tensor.role == "constant" and _bytes(load.tensor) >= SMALLEST_SHARED_TABLE_BYTES and contains(Lookup, load)
-    )
 
 
 def _inputs(stages: Sequence[Stage]) -> set[Tensor]:

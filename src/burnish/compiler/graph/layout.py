@@ -15,6 +15,7 @@ import numpy as np
 from burnish.compiler.graph.axes import merge_axes, reindex, split_axes
 from burnish.compiler.graph.families import column_axes, contraction_operands, unconverted, weight_axes
 from burnish.compiler.graph.patterns import find_convolution
+from burnish.compiler.graph.tied_tables import interleave_tied_tables
 from burnish.compiler.ir.expr import TRUE, Expr, Load, Lookup, Op, Reduce, Tensor
 from burnish.compiler.ir.graph import ORDERED_FAMILIES, Family, Graph, LazyConstants, Stage
 from burnish.compiler.ir.index import Index, Shape, Var, extents, flatten, is_affine, nominal, product
@@ -33,8 +34,9 @@ def choose_layouts(graph: Graph) -> Graph:
             layouts.place_both_versions(stage, strides)
         else:
             layouts.place(stage)
-    return replace(
-        graph, stages=tuple(layouts.stages), constants=LazyConstants(layouts.constants), labels=layouts.labels
+    constants = LazyConstants(layouts.constants)
+    return interleave_tied_tables(
+        replace(graph, stages=tuple(layouts.stages), constants=constants, labels=layouts.labels)
     )
 
 

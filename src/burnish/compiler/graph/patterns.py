@@ -103,6 +103,8 @@ def suits_strassen(stage: Stage) -> bool:
         return False
     if contains(Lookup, a, b) or contains(Symbol, b, column.extent, *depth) or b.free != {*stage.inner_axes, column}:
         return False
+    if not is_affine(b.indices[0]):  # a tied embedding, which must not be stored again
+        return False
     is_window = nominal(product(extents(rows)) * product(depth)) > nominal(a.tensor.size)  # its rows overlap
     sides = nominal(product(depth)), nominal(column.extent)
     is_even = depth[0] % 2 == 0 and column.extent % 2 == 0

@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, TypeAlias
 
-from burnish.compiler.ir.expr import Expr, Tensor
+from burnish.compiler.ir.expr import Expr, Load, Tensor
 from burnish.compiler.ir.index import Index, Symbol, Var, ceil_div
 from burnish.compiler.ir.node import cached_property
 from burnish.compiler.ir.scalars import DType
 from burnish.target import CACHE_LINE_BYTES
+
+AMX_SIDE = 16  # the rows of an AMX register, and the 32-bit words in each
 
 
 class Local(Expr):
@@ -124,6 +126,16 @@ class Prefetch:
 
 
 @dataclass(frozen=True, slots=True)
+class Amx:
+    """An instruction of Intel's AMX, by LLVM's name. A matrix in memory starts at `memory`, in rows `stride` apart."""
+
+    instruction: str
+    registers: tuple[int, ...] = ()
+    memory: Load | None = None
+    stride: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class Run:
     """Run all the tasks of `function` on this thread, passing it `symbols` and `workspace` as its scratch memory."""
 
@@ -132,7 +144,7 @@ class Run:
     workspace: Tensor
 
 
-Statement: TypeAlias = For | Let | If | Assign | Store | Prefetch | Run
+Statement: TypeAlias = For | Let | If | Assign | Store | Prefetch | Amx | Run
 Block: TypeAlias = tuple[Statement, ...]
 
 
@@ -176,5 +188,7 @@ def operands(statement: Statement) -> tuple[Expr | Index, ...]:
             return offset, value
         case Prefetch(_, offset):
             return (offset,)
+        case Amx(memory=memory):
+            return () if memory is None else (memory,)
         case Run(function):
             return (function.task.extent,)

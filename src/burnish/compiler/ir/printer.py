@@ -23,6 +23,7 @@ from burnish.compiler.ir.graph import ControlRegion, External, Graph, Origin, St
 from burnish.compiler.ir.index import Index, Var
 from burnish.compiler.ir.loops import (
     Across,
+    Amx,
     Assign,
     Block,
     For,
@@ -227,6 +228,9 @@ def _lines(block: Block) -> Iterator[str]:
                 yield from _assignment(f"{tensor}[{offset}]", value)
             case Prefetch(tensor, offset):
                 yield f"prefetch {tensor}[{offset}]"
+            case Amx(instruction, registers, memory, stride):
+                place = [] if memory is None else [f"{memory} by {stride}"]
+                yield f"{instruction} {_commas([*(f'tmm{number}' for number in registers), *place])}".strip()
             case Run(function):
                 yield from (f"scratch {_declare(tensor)}" for tensor in function.scratch)
                 yield f"for {_ranges([function.task])}:"

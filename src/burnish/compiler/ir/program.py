@@ -1,6 +1,5 @@
 """A model as a list of calls to kernels."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,6 +10,7 @@ from burnish.compiler.ir.index import Index, Symbol, is_late
 from burnish.compiler.ir.node import cached_property, substitute
 from burnish.compiler.ir.scalars import Array
 
+STRIP = 16  # columns of a product's weights that are stored together, step by step, whatever the target
 PIECE_BYTES = 1 << 19  # constants are written to a library in pieces of this size, which stay in the L2 cache
 
 
@@ -104,16 +104,17 @@ class Program:
     def in_place(self) -> dict[Tensor, Tensor]:
         """The outputs that may have the same memory as an input, each with that input.
 
-        Such an output starts as a copy of the input, which nothing else reads. Fusion moves reads, so that is checked
-        only here.
+        Such an output starts as a copy of the input, which nothing reads afterwards. Fusion moves reads, so that is
+        checked only here.
         """
-        graph, uses = self.graph, Counter(tensor for step in self.steps for tensor in step.arguments)
-        uses.update(tensor.flat for tensor in graph.kept)
-        inputs = {port.tensor.flat for port in graph.inputs if uses[port.tensor.flat] == 1}
+        graph, last_use = self.graph, {tensor: step for step in self.steps for tensor in step.arguments}
+        inputs = {port.tensor.flat for port in graph.inputs} - {tensor.flat for tensor in graph.kept}
         outputs = {port.tensor.flat for port in graph.outputs if not is_late(*port.tensor.shape)}
-        copies = (call for call in self.calls if call.region is None and call.copies in call.arguments)
+        copies = ((call, call.copies) for call in self.calls if call.region is None and call.copies is not None)
         return {
-            call.arguments[0]: call.copies for call in copies if call.copies in inputs and call.arguments[0] in outputs
+            call.arguments[0]: source
+            for call, source in copies
+            if source in inputs and last_use.get(source) is call and call.arguments[0] in outputs
         }
 
 

@@ -18,6 +18,7 @@ INT8: DType = np.dtype(np.int8)
 INT16: DType = np.dtype(np.int16)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
+UINT32: DType = np.dtype(np.uint32)
 FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
@@ -45,6 +46,11 @@ def _dot(types: tuple[DType, DType], a: Array, b: Array, total: Array) -> Any:
     return total + (x * y).sum(-1, dtype=total.dtype)
 
 
+def _widen(half: int, words: Array) -> Any:
+    """Two of each word's four signed bytes, as a word of two int16."""
+    return np.array(words)[..., None].view(INT8).astype(INT16).view(INT32)[..., half]
+
+
 def _dots_u4(*words: Array) -> Any:
     """The sum of `dot_u8` over up to eight pairs of words. Each first has bytes below 16, and no second has -128."""
     pairs = (np.broadcast_arrays(*pair) for pair in zip(words[0::2], words[1::2], strict=True))
@@ -65,12 +71,15 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "sub": np.subtract,
     "mul": np.multiply,
     "div": _divide,
+    "div_ordinary": np.divide,  # by a constant, with no overflow; it may be inexact if the quotient is tiny
     "rem": np.fmod,
     "mod": np.mod,
     "pow": np.power,
     "fma": lambda a, b, c: a * b + c,  # rounded once or twice, as the target prefers
     "fma_in_place": lambda a, b, c: a * b + c,  # the result should take the register of `c`
     "pack": _pack,
+    "widen_low": partial(_widen, 0),
+    "widen_high": partial(_widen, 1),
     "dots_u4": _dots_u4,
     **{name: partial(_dot, types) for name, types in DOT_ELEMENTS.items()},
     "max": np.maximum,

@@ -11,8 +11,10 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar, Protocol, TypeAlias, cast
 
+from burnish.compiler.linking.platforms.webassembly import SideModule
 from burnish.compiler.linking.toolchain import Toolchain, describe_failure, find_toolchain, ndk_toolchain
 from burnish.errors import BuildError, BurnishError, OptionError, suggest
+from burnish.target import system_of
 
 
 class BuildFunction(Protocol):
@@ -84,8 +86,13 @@ class _UsersFunction:
             raise BuildError(f"{type(error).__name__}: {error}", where=where) from error
 
 
+def _shared_library(triple: str) -> BuildFunction:
+    toolchain = find_toolchain(triple)
+    return SideModule() if system_of(triple).is_engine else SharedLibrary(toolchain)
+
+
 _NAMED: dict[str, Callable[[str], BuildFunction]] = {
-    "default": lambda triple: SharedLibrary(find_toolchain(triple)),
+    "default": _shared_library,
     "tar": lambda _: Archive(),
     "wheel": lambda triple: SharedLibrary(find_toolchain(triple)),  # `export_library` then packs the library
     "ndk": lambda triple: SharedLibrary(ndk_toolchain(triple)),

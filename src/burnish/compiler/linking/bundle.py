@@ -1,5 +1,6 @@
 """Everything that goes into a library, and the link that turns it into a file."""
 
+import math
 import shutil
 import stat
 import tempfile
@@ -39,7 +40,7 @@ from burnish.errors import BuildError, OptionError
 from burnish.files import make_executable, self_removing_folder
 from burnish.runtime.header import C_FOLDER, header_text
 from burnish.runtime.manifest import Manifest
-from burnish.target import is_android, system_of
+from burnish.target import system_of
 
 _TABLE_FLAGS = (*C_FLAGS, "-O0", "-pipe")  # program.c is tables, and a little code that runs once per inference
 
@@ -72,7 +73,7 @@ class LibraryCode:
         table = table_chunks(self.manifest.constants, arrays)
         if platform := other_platform(self.manifest.triple):
             self._check_for(platform, build_func)
-            self._link_for(platform, table, path)
+            self._link_for(platform, table, path, file_name)
             return
         function = find_build_function(build_func, self.manifest.triple)
         skeleton = self._link_skeleton(function.toolchain, file_name) if isinstance(function, SharedLibrary) else None
@@ -91,30 +92,32 @@ class LibraryCode:
                 make_executable(path)
 
     def _check_for(self, platform: Platform, build_func: BuildFunctionLike) -> None:
-        system, weights = system_of(self.manifest.triple), self.manifest.weight_bytes
+        system, weights = system_of(self.manifest.triple).name, self.manifest.weight_bytes
         if build_func != "default":
             raise OptionError(f"a library for {system} takes no build function", fix="leave it out")
         if kinds := [module.kind for module in self.modules if module.kind != "native"]:
             raise OptionError(f"a library for {system} cannot hold the back end {kinds[0]!r}", fix="leave it out")
+        ports = (*self.manifest.inputs, *self.manifest.outputs)
+        fixed = (port for port in ports if all(isinstance(extent, int) for extent in port.shape))
+        port_bytes = sum(math.prod(map(int, port.shape)) * port.dtype.itemsize for port in fixed)
         for what, size, limit in [
             ("weights", weights, platform.most_weight_bytes),
-            ("weights and tensors", weights + (self.tables.memory_bytes or 0), platform.most_memory_bytes),
+            ("weights and tensors", weights + port_bytes + self.tables.least_memory_bytes, platform.most_memory_bytes),
         ]:
             if size > limit:
                 cause = f"the model's {what} take {size / 1e9:.2f} GB, and {system} allows {limit / 1e9:.2f} GB"
                 raise BuildError(cause, fix="quantise the model, or split it")
 
-    def _link_for(self, platform: Platform, table: Chunks, path: Path) -> None:
+    def _link_for(self, platform: Platform, table: Chunks, path: Path, file_name: str) -> None:
         toolchain = find_toolchain(self.manifest.triple)
         with self_removing_folder() as folder:
             with _writing_in(folder):
-                source = program_source(self.manifest, self.kernel_symbols, self.tables)
-                (folder / "program.c").write_text(source, encoding="utf-8")
+                self._write_program(folder)
                 objects = link_arguments(write_module_objects(self.modules, toolchain, folder))
                 flags = (*_TABLE_FLAGS, "-O1")  # at -O0 zig would link a debug build of its C library
                 arguments = [*flags, "program.c", *objects, str(toolchain.runtime_object(folder))]
             sections = data_sections(self.manifest, self.modules, self.sources, table)
-            platform.link(Link(self.manifest, toolchain, folder, arguments, sections), path)
+            platform.link(Link(self.manifest, toolchain, folder, file_name, arguments, sections), path)
 
     def _link_skeleton(self, toolchain: Toolchain, file_name: str) -> Skeleton | None:
         """Link everything but the weights, with a linker script that lets them be spliced in afterwards.
@@ -158,17 +161,20 @@ class LibraryCode:
         self, toolchain: Toolchain, objects: Sequence[str], folder: Path, file_name: str, *flags: str | Path
     ) -> None:
         """Compile program.c and link it with `objects` into library.so, in one run of the compiler."""
-        if is_android(self.manifest.triple):
+        if system_of(self.manifest.triple).holds_file_name:
             # If a library has no soname, Android looks for it at the path that it had when the app was linked.
             flags += ("-Xlinker", "-soname", "-Xlinker", file_name)
         inputs = ("program.c", *link_arguments(objects), str(toolchain.runtime_object(folder)))
         linking = ("-shared", "-o", "library.so", "-Wl,-z,defs", "-Wl,--no-gc-sections", *flags, *self._link_flags)
         toolchain.run(*_TABLE_FLAGS, *inputs, *linking, folder=folder)
 
-    def _write_inputs(self, toolchain: Toolchain, table: Chunks, folder: Path) -> list[str]:
-        """Write program.c and every object file except the runtime's. Return the object files' names."""
+    def _write_program(self, folder: Path) -> None:
         source = program_source(self.manifest, self.kernel_symbols, self.tables)
         (folder / "program.c").write_text(source, encoding="utf-8")
+
+    def _write_inputs(self, toolchain: Toolchain, table: Chunks, folder: Path) -> list[str]:
+        """Write program.c and every object file except the runtime's. Return the object files' names."""
+        self._write_program(folder)
         sections = data_sections(self.manifest, self.modules, self.sources, table)
         with (folder / "data.o").open("wb") as file:
             write_data_object(file, self.manifest.architecture, sections)
@@ -207,11 +213,17 @@ class Bundle:
 
     code: LibraryCode
     constants: ConstantTable
-    rows: Sequence[StepRow]  # the runtime times each of these
+    variant_rows: Sequence[Sequence[StepRow]]  # in the manifest's order
 
     @property
     def manifest(self) -> Manifest:
         return self.code.manifest
+
+    @property
+    def rows(self) -> Sequence[StepRow]:
+        """The steps that the runtime times, in a library with one variant."""
+        (rows,) = self.variant_rows
+        return rows
 
     def read_constants(self) -> list[Array]:
         return self.constants.arrays()

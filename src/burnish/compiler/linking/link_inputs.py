@@ -11,7 +11,7 @@ from burnish.compiler.linking.modules import Module
 from burnish.compiler.linking.splicing import FILLER_BYTE
 from burnish.compiler.linking.tables import ProgramTables
 from burnish.compiler.linking.toolchain import C_FLAGS, Toolchain
-from burnish.runtime.header import c_string, fill_template
+from burnish.runtime.header import fill_template
 from burnish.runtime.manifest import (
     CONSTANTS_ALIGNMENT,
     CONSTANTS_SECTION,
@@ -28,13 +28,12 @@ Chunks: TypeAlias = Iterable[bytes | memoryview]
 def program_source(manifest: Manifest, kernel_symbols: Sequence[str], tables: ProgramTables) -> str:
     """Return program.c: the runtime's tables for this model, and the library's exported functions."""
     name = manifest.name
-    features = "".join(f"{c_string(feature)}, " for feature in manifest.features)
     program = [
         '#include "program.h"',
         f"extern const char {name}_weights[], {name}_module_data[];",
         f"#define BRT_WEIGHTS {name}_weights",
         f"#define BRT_DATA {name}_module_data",
-        f"#define BRT_FEATURES (const char *const[]){{{features}NULL}}",
+        "#define BRT_FEATURES(...) (const char *const[]){__VA_ARGS__}",
         *(f"burnish_kernel {symbol};" for symbol in kernel_symbols),
         tables.text,
         fill_template("exports.c.in", name),

@@ -48,7 +48,7 @@ def write_source_bundle(manifest: Manifest, kernels: Sequence[str], tables: Prog
 
 #include "{name}.h"
 
-#define BRT_FEATURES (const char *const[]){{NULL}}
+#define BRT_FEATURES(...) (const char *const[]){{NULL}}
 #ifdef BURNISH_SESSIONS
 #define BRT_WEIGHTS {name}_weights
 #else

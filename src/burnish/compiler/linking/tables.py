@@ -54,9 +54,9 @@ class _DerivedValues:
                 self._lines[bound].append(f"        values[{self.numbers[value]}] = {text};")
         return self.numbers[value]
 
-    def function(self) -> str:
+    def function(self, name: str) -> str:
         cases = ("\n".join([f"    case {bound}:", *lines, "        break;"]) for bound, lines in self._lines.items())
-        head = "static void brt_derive(int64_t *values, brt_value bound) {\n    switch (bound) {"
+        head = f"static void {name}(int64_t *values, brt_value bound) {{\n    switch (bound) {{"
         return "\n".join([head, *cases, "    }", "}"])
 
     def _operand(self, value: Index) -> str:
@@ -102,17 +102,52 @@ class ProgramTables:
     text: str
     value_count: int
     memory_bytes: int | None  # what a source bundle needs for a run; None if that depends on the inputs' shapes
+    least_memory_bytes: int  # what a run needs whatever their shapes
+
+
+@dataclass(frozen=True, slots=True)
+class VariantRun:
+    """The steps of one variant, and the memory that they use."""
+
+    rows: Sequence[StepRow]
+    places: Mapping[Tensor, Place]
+    slot_bytes: Sequence[Index]
 
 
 def program_tables(
     graph: Graph,
-    rows: Sequence[StepRow],
-    places_of: Mapping[Tensor, Place],
-    slot_bytes: Sequence[Index],
+    runs: Sequence[VariantRun],
     region_modules: Mapping[External, Module],
     manifest: Manifest,
     tree: ModuleTree,
 ) -> ProgramTables:
+    """`runs` has one for each of the manifest's variants. The first is `brt_model`, and each points to the next."""
+    variants = [_variant_tables(graph, run, n, region_modules, manifest, tree) for n, run in enumerate(runs)]
+    parts = [
+        "\n".join(dict.fromkeys(_declarations(tree, region_modules.values()))),
+        _array("brt_module", "brt_modules", _module_rows(tree) if region_modules else []),
+        *(each.text for each in reversed(variants)),
+    ]
+    sizes = [each.memory_bytes for each in variants if each.memory_bytes is not None]
+    value_count = max(each.value_count for each in variants)
+    memory_bytes = max(sizes) if len(sizes) == len(variants) else None
+    least_bytes = max(each.least_memory_bytes for each in variants)
+    return ProgramTables("\n\n".join(filter(None, parts)), value_count, memory_bytes, least_bytes)
+
+
+def _prefix(variant: int) -> str:
+    return f"brt_variant{variant}" if variant else "brt"
+
+
+def _variant_tables(
+    graph: Graph,
+    run: VariantRun,
+    number: int,
+    region_modules: Mapping[External, Module],
+    manifest: Manifest,
+    tree: ModuleTree,
+) -> ProgramTables:
+    rows, places_of, slot_bytes, prefix = run.rows, run.places, run.slot_bytes, _prefix(number)
     values, steps = _DerivedValues(graph.all_symbols), [row.step for row in rows]
 
     shared_inputs = {step.arguments[0]: places_of[step.in_place].at for step in steps if step.in_place}
@@ -141,7 +176,7 @@ def program_tables(
 
     def step_row(row: StepRow, first_place: int, first_fault: int, first_dimension: int, sole_output: int) -> str:
         step = row.step
-        region = f"brt_regions + {region_numbers[step.external]}" if step.external else "NULL"
+        region = f"{prefix}_regions + {region_numbers[step.external]}" if step.external else "NULL"
         late_scratch = values.number(step.scratch_bytes) if is_late(step.scratch_bytes) else -1
         numbers = values.number(row.value), values.number(row.symbol), late_scratch, row.length, first_fault
         spans = first_place, len(step.arguments), first_dimension, len(step.dimensions)
@@ -155,7 +190,6 @@ def program_tables(
     checks = list(filter(is_early, graph.checks))
     arguments = [tensor for step in steps for tensor in step.arguments]
     buffer_count = 1 + max((place.at for place in places_of.values() if place.space == "BUFFER"), default=-1)
-    modules = list(_module_rows(tree)) if regions else []
     arrays = {
         ("const brt_dimension", "dimensions"): (_braces(c_string(s.name), s.low, s.high) for s in graph.symbols),
         ("const brt_port", "inputs"): map(port_row, graph.inputs, manifest.inputs),
@@ -163,7 +197,6 @@ def program_tables(
         ("const brt_check", "checks"): (_braces(values.number(c.margin), c_string(c.message)) for c in checks),
         ("const brt_value", "slot_bytes"): map(values.number, slot_bytes),
         ("const brt_place", "places"): map(place_row, arguments),
-        ("brt_module", "modules"): modules,
         ("const brt_region", "regions"): (_region_row(*pair, tree, values) for pair in regions),
         ("const brt_step", "steps"): map(
             step_row, rows, first_places, first_faults, first_dimensions, sole_outputs(graph, rows)
@@ -171,7 +204,7 @@ def program_tables(
         ("const brt_value", "step_dimensions"): (values.number(each) for step in steps for each in step.dimensions),
         ("const char *", "faults"): (c_string(fault) for step in steps for fault in step.faults),
     }
-    tables = [_array(kind, f"brt_{name}", rows) for (kind, name), rows in arrays.items()]
+    tables = [_array(kind, f"{prefix}_{name}", rows) for (kind, name), rows in arrays.items()]
     scratch_sizes = dict.fromkeys([0, *(step.scratch_bytes for step in steps)])
     scratch_bytes = reduce(maximum, (size for size in scratch_sizes if not is_late(size)))
     needs_session = (
@@ -182,11 +215,15 @@ def program_tables(
     scratch_value = values.number(scratch_bytes)
     # After the numbered values comes room in which to gather one kernel's dimensions.
     value_count = len(values.numbers) + max((len(step.dimensions) for step in steps), default=0)
-    fields = {name: f"brt_{name}" for _, name in arrays} | {
-        "features": "BRT_FEATURES",
+    variant, *lower = manifest.variants[number:]
+    fields = {name: f"{prefix}_{name}" for _, name in arrays} | {
+        "variant": c_string(variant.name),
+        "next": f"&{_prefix(number + 1)}_model" if lower else "NULL",
+        "features": f"BRT_FEATURES({', '.join([*map(c_string, variant.features), 'NULL'])})",
+        "modules": "brt_modules",
         "constants": "BRT_WEIGHTS",
         "threads": manifest.threads or 0,
-        "derive": "brt_derive",
+        "derive": f"{prefix}_derive",
         "scratch_bytes": scratch_value,
         "kernel_dimensions": len(values.numbers),
         "value_count": value_count,
@@ -199,22 +236,22 @@ def program_tables(
         "needs_session": int(needs_session),
         "place_count": len(arguments),
         "step_count": len(steps),
-        "module_count": len(modules),
+        "module_count": len(tree.modules) if regions else 0,
         "region_count": len(regions),
     }
     parts = [
-        "\n".join(dict.fromkeys(_declarations(tree, [module for module, _ in regions]))),
         *tables,
-        values.function(),
+        values.function(f"{prefix}_derive"),
         "/* Not const: code reaches the constants through this pointer, however far away they lie. */",
-        "\n".join(["static brt_program brt_model = {", *(f"    .{k} = {v}," for k, v in fields.items()), "};"]),
+        "\n".join([f"static brt_program {prefix}_model = {{", *(f"    .{k} = {v}," for k, v in fields.items()), "};"]),
     ]
     # This mirrors `memory_bytes` in bundle.h: a cache line for alignment, the run's tables, and the arena.
     table_bytes = 8 * (len(slot_bytes) + len(arguments) + len(graph.outputs))
     sizes = (CACHE_LINE_BYTES, table_bytes, scratch_bytes, *slot_bytes)
     total = sum(ceil_div(size, CACHE_LINE_BYTES) * CACHE_LINE_BYTES for size in sizes)
     is_fixed = isinstance(total, int) and not needs_session
-    return ProgramTables("\n\n".join(filter(None, parts)), value_count, nominal(total) if is_fixed else None)
+    least_bytes = sum(size for size in sizes if isinstance(size, int))
+    return ProgramTables("\n\n".join(parts), value_count, nominal(total) if is_fixed else None, least_bytes)
 
 
 def _entry_point(module: Module) -> str:

@@ -22,7 +22,8 @@ from burnish.errors import BuildError
 from burnish.files import replacing
 from burnish.runtime.elf import is_elf
 from burnish.runtime.header import C_FOLDER
-from burnish.target import HOST_TRIPLE, is_android, system_of
+from burnish.target import HOST_TRIPLE
+from burnish.target.systems import LINUX, is_android, system_of
 
 C_FLAGS = ("-std=c11", "-O2", "-g0", "-fPIC", "-fvisibility=hidden", f"-I{C_FOLDER}")
 _ZIG = (sys.executable, "-m", "ziglang", "cc")
@@ -105,7 +106,7 @@ def find_toolchain(triple: str) -> Toolchain:
         return ndk_toolchain(triple)
     architecture, *_, environment = triple.split("-")
     has_zig, zig = importlib.util.find_spec("ziglang"), (*_ZIG, "-target", triple.replace("-unknown", ""))
-    if system_of(triple) != "Linux" or environment.startswith("gnu."):  # Other compilers have only their own glibc.
+    if system_of(triple) is not LINUX or environment.startswith("gnu."):  # Other compilers have only their own glibc.
         if not has_zig:
             raise BuildError(f"linking for {triple} needs ziglang", fix="`pip install ziglang`")
         return _zig_toolchain(zig)

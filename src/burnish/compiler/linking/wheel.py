@@ -13,8 +13,10 @@ from burnish.errors import OptionError
 from burnish.files import replacing
 from burnish.runtime.library import LibraryFile
 from burnish.runtime.loader import needed_glibc
-from burnish.runtime.manifest import Manifest
-from burnish.target import OLDEST_GLIBC, system_of
+from burnish.runtime.manifest import ConstantInfo, Manifest
+from burnish.runtime.signature import TensorInfo
+from burnish.target import OLDEST_GLIBC
+from burnish.target.systems import LINUX, system_of
 from burnish.version import __version__
 
 _SOURCES = Path(__file__).parents[2]  # the package burnish
@@ -43,8 +45,9 @@ class WheelName:
 
 
 def check_wheel_contents(manifest: Manifest) -> None:
-    if (system := system_of(manifest.triple)) != "Linux":
-        raise OptionError(f"a wheel is for Linux, and the target is {system}", fix="leave out the build function")
+    if (system := system_of(manifest.triple)) is not LINUX:
+        cause = f"a wheel is for Linux, and the target is {system.name}"
+        raise OptionError(cause, fix="leave out the build function")
     if libraries := sorted({name for module in manifest.modules for name in module.libraries}):
         cause = f"a wheel holds one library, and this one needs {', '.join(libraries)}"
         raise OptionError(cause, fix="compile it without that back end")
@@ -92,10 +95,8 @@ def _metadata(name: WheelName, manifest: Manifest) -> str:
         "Requires-Python: >=3.11",
         "Requires-Dist: numpy>=2.0",
     ]
-    dtypes = [each.dtype for each in (*manifest.inputs, *manifest.outputs)] + [
-        each.dtype for each in manifest.constants
-    ]
-    if any(dtype.name == "bfloat16" for dtype in dtypes):
+    tensors: list[TensorInfo | ConstantInfo] = [*manifest.inputs, *manifest.outputs, *manifest.constants]
+    if any(each.dtype.name == "bfloat16" for each in tensors):
         lines.append("Requires-Dist: ml_dtypes>=0.5")
     return "\n".join([*lines, ""])
 

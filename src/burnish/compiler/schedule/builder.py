@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count, product
+from itertools import count, product, zip_longest
 
-from burnish.compiler.ir.expr import FALSE, TRUE, Expr, Op, Reduce, Tensor, cast, const, inside, op
+from burnish.compiler.ir.expr import FALSE, TRUE, Cast, Expr, Op, Reduce, Tensor, cast, const, inside, op
 from burnish.compiler.ir.index import Index, Lane, Shape, Var, ceil_div, extents, minimum, nonnegative, unflatten
 from burnish.compiler.ir.index import product as size_of
 from burnish.compiler.ir.loops import (
@@ -20,7 +20,7 @@ from burnish.compiler.ir.loops import (
     operands,
     statements,
 )
-from burnish.compiler.ir.node import find
+from burnish.compiler.ir.node import Node, find
 from burnish.compiler.ir.scalars import FLOAT32, FLOAT64, INT64, DType, identity
 
 NO_AXIS = Var(1, "none")  # a loop of one iteration, for a stage with fewer axes than its schedule expects
@@ -36,12 +36,16 @@ class LoopBuilder:
             code.store(y, i, x[i])
     """
 
-    def __init__(self, grid: Sequence[Index]) -> None:
-        """There is one task for each point of `grid`. `place` holds the current task's coordinates."""
+    def __init__(self, grid: Sequence[Index], suffix: str = "") -> None:
+        """There is one task for each point of `grid`. `place` holds the current task's coordinates.
+
+        All names end in `suffix`, which keeps apart those of two functions that will be joined.
+        """
         self._block: list[Statement] = []
-        self._numbers = count()
+        self._suffix = suffix
+        self._numbers = (f"{number}{suffix}" for number in count())
         self._scratch: list[Tensor] = []
-        self._task = Var(size_of(grid), "task")
+        self._task = Var(size_of(grid), f"task{suffix}")
         self.place = tuple(map(self.let, unflatten(self._task, grid), grid))
 
     def function(self, output: Tensor) -> Function:
@@ -81,7 +85,7 @@ class LoopBuilder:
         self.add(Store(tensor, offset, value))
 
     def scratch(self, size: Index, dtype: DType) -> Tensor:
-        self._scratch.append(Tensor(f"s{len(self._scratch)}", (size,), dtype, "scratch"))
+        self._scratch.append(Tensor(f"s{len(self._scratch)}{self._suffix}", (size,), dtype, "scratch"))
         return self._scratch[-1]
 
     @contextmanager
@@ -161,6 +165,14 @@ class LoopBuilder:
                     yield (end + lane,)
 
 
+def either_function(is_first: Index, first: Function, second: Function) -> Function:
+    """A function that is `first` in a run in which `is_first` is 1, and `second` in one in which it is 0."""
+    task = Var(is_first * first.task.extent + (1 - is_first) * second.task.extent, "either_task")
+    branch = If(inside(0, is_first), (Let(first.task, task), *first.body), (Let(second.task, task), *second.body))
+    parameters = tuple(dict.fromkeys(first.parameters + second.parameters))
+    return Function(parameters, first.scratch + second.scratch, task, (branch,))
+
+
 def lane_of(lanes: int) -> Index:
     return Lane(lanes) if lanes > 1 else 0
 
@@ -175,6 +187,26 @@ def transposed(rows: Sequence[Expr]) -> Sequence[Expr]:
     return rows
 
 
+def interleaved(code: LoopBuilder, values: Sequence[Expr]) -> list[Expr]:
+    """Compute values of the same form in turns, one operation of each at a time.
+
+    LLVM keeps that order. An Intel core looks too few instructions ahead to overlap long chains by itself.
+    """
+    done: dict[Node, Expr] = {}
+
+    def operations(node: Node) -> Iterator[Expr]:
+        if isinstance(node, Op | Cast) and node.lanes > 1 and node not in done:
+            for child in node.children:
+                yield from operations(child)
+            if node not in done:  # another value may share it, and have had its turn meanwhile
+                done[node] = code.local(node.rebuild(*(done.get(child, child) for child in node.children)))
+                yield node
+
+    for _ in zip_longest(*map(operations, values)):
+        pass
+    return [done.get(value, value) for value in values]
+
+
 def accumulator(code: LoopBuilder, reduction: Reduce, lanes: int, partials: int = 1) -> Local:
     """Declare an accumulator that starts at the reduction's identity. A long float32 sum gets a float64 one.
 
@@ -187,10 +219,13 @@ def accumulator(code: LoopBuilder, reduction: Reduce, lanes: int, partials: int 
     return code.local(const(identity(reduction.operation, dtype), dtype), lanes)
 
 
-def accumulate(code: LoopBuilder, total: Local, operation: str, term: Expr) -> None:
-    """Combine `term` into `total`, with a fused multiply-add where possible."""
+def added(total: Local, operation: str, term: Expr) -> Expr:
+    """Combine `term` with `total`, by a fused multiply-add where possible."""
     match term:
         case Op("mul", (a, b)) if operation == "add" and term.dtype == total.dtype:
-            code.assign(total, op("fma", a, b, total))
-        case _:
-            code.assign(total, op(operation, cast(term, total.dtype), total))
+            return op("fma", a, b, total)
+    return op(operation, cast(term, total.dtype), total)
+
+
+def accumulate(code: LoopBuilder, total: Local, operation: str, term: Expr) -> None:
+    code.assign(total, added(total, operation, term))

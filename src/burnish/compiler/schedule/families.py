@@ -12,6 +12,7 @@ from burnish.compiler.ir.sweeps import Argsort, PrefixScan
 from burnish.compiler.schedule import argsort, contraction, nest, row, scan, strips
 from burnish.compiler.schedule.decisions import Decider
 from burnish.compiler.schedule.functions import expand_functions
+from burnish.compiler.schedule.requantising import shorten_requantising
 from burnish.target import Target
 
 Schedule: TypeAlias = contraction.ContractionSchedule | nest.NestSchedule | row.RowSchedule
@@ -19,7 +20,7 @@ Schedule: TypeAlias = contraction.ContractionSchedule | nest.NestSchedule | row.
 
 @lru_cache(maxsize=1024)
 def expanded(stage: Stage) -> Stage:
-    return expand_functions(stage)
+    return expand_functions(shorten_requantising(stage))
 
 
 def decide(stage: Stage, target: Target, decider: Decider) -> Schedule:

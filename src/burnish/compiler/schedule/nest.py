@@ -19,6 +19,7 @@ from burnish.compiler.ir.expr import (
     Inside,
     Load,
     Lookup,
+    Op,
     cast,
     choose,
     combined,
@@ -27,14 +28,26 @@ from burnish.compiler.ir.expr import (
     op,
 )
 from burnish.compiler.ir.graph import Stage
-from burnish.compiler.ir.index import Index, Shape, Var, ceil_div, extents, minimum, nominal, product, stride
+from burnish.compiler.ir.index import (
+    Index,
+    Shape,
+    Var,
+    ceil_div,
+    extents,
+    maximum,
+    minimum,
+    nominal,
+    product,
+    stride,
+    terms,
+)
 from burnish.compiler.ir.loops import Function, Prefetch
-from burnish.compiler.ir.node import Node, find, substitute
-from burnish.compiler.schedule.builder import NO_AXIS, LoopBuilder, accumulate, accumulator, lane_of
+from burnish.compiler.ir.node import Node, find, rewrite, substitute
+from burnish.compiler.schedule.builder import NO_AXIS, LoopBuilder, accumulate, accumulator, added, interleaved, lane_of
 from burnish.compiler.schedule.decisions import Decider
 from burnish.compiler.schedule.independence import independent_axes
 from burnish.compiler.schedule.sizes import TASK_WORK, decide_lanes, natural_lanes
-from burnish.target import Target
+from burnish.target import CACHE_LINE_BYTES, Target
 
 SHORTEST_SCATTERED_PART = 64  # elements: tasks that update shorter neighbouring parts contend for cache lines
 
@@ -48,6 +61,7 @@ class NestSchedule:
     row_tiles: int = 1  # its height
     unroll: int = 1  # the most steps of a reduction that are fully unrolled
     prefetch: int = 0  # if not 0, a reduction prefetches its constants so many elements ahead
+    interleave: bool = False  # whether the terms of a tile's sums are computed in turns
 
 
 def _looped_axes(stage: Stage) -> list[Var]:
@@ -62,7 +76,7 @@ def decide(stage: Stage, target: Target, decider: Decider) -> NestSchedule:
         return _scatter_schedule(stage, target)
     lanes = decide_lanes(stage, target, column.extent, decider)
     taps = max(nominal(product(extents(stage.inner_axes))), 1)
-    terms = taps * nominal(product(extents(stage.unrolled_axes)))
+    count = taps * nominal(product(extents(stage.unrolled_axes)))
     most_vectors = 1 if stage.unrolled_axes else max(min(nominal(column.extent) // lanes, 4), 1)
     is_light = len(stage.body.descendants) < 15
     rows = 1
@@ -71,10 +85,11 @@ def decide(stage: Stage, target: Target, decider: Decider) -> NestSchedule:
         # Independent sums hide the adder's latency, and neighbouring windows share their loads.
         most_rows = max(min(nominal(row.extent), 8), 1)
         rows = decider.among("rows", min(most_rows, 4), range(1, most_rows + 1))
-        vectors = min(max(4 // rows, 1), most_vectors)
+        sums = 8 if target.vector_bytes == 64 and not target.splits_vectors else 4  # two full-width FMA units
+        vectors = min(max(sums // rows, 1), most_vectors)
     vectors = decider.among("vectors", vectors, range(1, most_vectors + 1))
     columns = ceil_div(column.extent, vectors * lanes)
-    tiles = max(TASK_WORK // (terms * rows * vectors * lanes), 1)
+    tiles = max(TASK_WORK // (count * rows * vectors * lanes), 1)
     column_tiles = decider.part("column_tiles", tiles, columns)
     row_tiles = decider.part("row_tiles", tiles // max(nominal(columns), 1), ceil_div(row.extent, rows))
     # The options are to unroll the innermost reduced axis, the innermost two, and so on: 3x3 by default, 7x7 at most.
@@ -126,7 +141,11 @@ def _block(code: LoopBuilder, stage: Stage, schedule: NestSchedule, indices: Sha
     *rest, row, column = _looped_axes(stage)
     *place, row_block, column_block = indices
     fixed = dict(zip(rest, place, strict=True))
-    for rows in code.tiles(row.extent, 1, schedule.rows, row_block, schedule.row_tiles):
+    if stage.family == "strips" and schedule.rows > 1:
+        tiles = _overlapping_tiles(code, row.extent, schedule, row_block)
+    else:
+        tiles = code.tiles(row.extent, 1, schedule.rows, row_block, schedule.row_tiles)
+    for rows in tiles:
         vectors, column_tiles = schedule.vectors, schedule.column_tiles
         if stage.family == "strips" and len(rows) > 1:  # the registers hold the decoded weights of one vector only
             vectors, column_tiles = 1, column_tiles * vectors
@@ -135,6 +154,21 @@ def _block(code: LoopBuilder, stage: Stage, schedule: NestSchedule, indices: Sha
                 for columns in code.tiles(column.extent, schedule.lanes, vectors, column_block, column_tiles):
                     points = [{**fixed, row: r, column: c} for r in rows for c in columns]
                     _tile(code, variant, points, schedule)
+
+
+def _overlapping_tiles(code: LoopBuilder, extent: Index, schedule: NestSchedule, block: Index) -> Iterator[Shape]:
+    """A block's tiles of rows, for a stage in which a single row takes over twice as long as one of a tile.
+
+    So if half a tile or more is left over, one more tile takes it, and starts early enough to fit. It stores some rows
+    a second time, with the same values.
+    """
+    height, first, end = schedule.rows, block * schedule.row_tiles, (block + 1) * schedule.row_tiles
+    count = (extent + height // 2) // height * minimum(extent // height, 1)
+    for tile in code.loop(count, first, minimum(end, count)):
+        top = code.let(minimum(tile * height, extent - height), extent)
+        yield tuple(top + row for row in range(height))
+    for row in code.loop(extent, maximum(count, first) * height, minimum(end * height, extent)):
+        yield (row,)
 
 
 def _sound_tiles(
@@ -187,19 +221,45 @@ def _tile(code: LoopBuilder, stage: Stage, points: list[dict[Var, Index]], sched
     for reduction in stage.reductions:
         totals = [accumulator(code, reduction, schedule.lanes) for _ in points]
         for tap in code.nest(reduction.axes, schedule.unroll):
-            for load in find(Load, reduction) if schedule.prefetch else ():
-                if load.tensor.role == "constant":
-                    offset = substitute(load.indices[0], {**points[0], **tap})
-                    code.add(
-                        Prefetch(load.tensor, substitute(offset, {lane_of(schedule.lanes): 0}) + schedule.prefetch)
-                    )
-            for values, total in zip(known, totals, strict=True):
-                accumulate(code, total, reduction.operation, substitute(reduction.body, {**values, **tap}))
+            if schedule.prefetch:
+                _prefetch(code, reduction, {**points[0], **tap}, schedule)
+            bodies = [substitute(reduction.body, {**values, **tap}) for values in known]
+            sums = [added(total, reduction.operation, body) for total, body in zip(totals, bodies, strict=True)]
+            if schedule.interleave and len(sums) > 1:
+                sums = interleaved(code, list(map(_with_single_dots, sums)))
+            for total, value in zip(totals, sums, strict=True):
+                code.assign(total, value)
         for values, total in zip(known, totals, strict=True):
             values[reduction] = cast(total, reduction.dtype)
     for tap in code.nest([axis for axis in stage.inner_axes if axis in stage.axes]):
         for values in known:
             _store(code, stage.substitute({**values, **tap}))
+
+
+def _with_single_dots(value: Expr) -> Expr:
+    """Spell out each `dots_u4` as a chain of dot products, which can then take turns with other chains."""
+
+    def chain(node: Node) -> Expr | None:
+        if not isinstance(node, Op) or node.name != "dots_u4":
+            return None
+        total: Expr = const(0, node.dtype)
+        for pair in zip(node.operands[0::2], node.operands[1::2], strict=True):
+            total = op("dot_u8", *pair, total)
+        return total
+
+    return rewrite(value, chain)
+
+
+def _prefetch(code: LoopBuilder, reduction: Expr, point: Mapping[Var, Index], schedule: NestSchedule) -> None:
+    """Prefetch ahead of the constants that one step reads in order, once for each cache line."""
+    lines: dict[Node, Prefetch] = {}
+    for load in find(Load, reduction):
+        if load.tensor.role == "constant" and not find(Lookup, load):
+            offset = substitute(substitute(load.indices[0], point), {lane_of(schedule.lanes): 0})
+            line = offset - terms(offset).get((), 0) % (CACHE_LINE_BYTES // load.dtype.itemsize)
+            lines.setdefault(load.tensor[line], Prefetch(load.tensor, offset + schedule.prefetch))
+    for prefetch in lines.values():
+        code.add(prefetch)
 
 
 def _store(code: LoopBuilder, stage: Stage) -> None:

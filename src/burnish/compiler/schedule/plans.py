@@ -23,6 +23,8 @@ from burnish.compiler.schedule.decisions import Decider, Decision, Pick, followi
 from burnish.target import Target
 
 TILES_PER_THREAD = 3  # with fewer, the last tile would keep the other threads waiting
+EVEN_TILE_COUNTS = (6, 8, 10, 12, 16, 24, 32, 48, 64)  # which the usual numbers of threads divide
+TILE_OVERHEAD = 0.05  # what any tile is taken to cost besides its rows, relative to the largest suitable one
 LONG_EXTENT = 512  # the size assumed for a free dimension when buffers must fit the cache; short rows fit anyway
 MOST_RECOMPUTED = 1.3  # the factor by which the tiles' overlapping halos may increase the first stage's work
 
@@ -140,15 +142,24 @@ def _decide_tiles(stages: tuple[Stage, ...], target: Target, decider: Decider) -
     if axes == 0:
         return None
     alignment, fewest_tiles = ways[axes], 1
-    rows = decider.part("tile_rows", best[axes], alignment.rows[-1].extent)
+    rows = decider.among("tile_rows", best[axes] or 1, _tile_heights(alignment.rows[-1].extent))
     if not isinstance(alignment.rows[-1].extent, int):
         counts = (1, *(count * target.threads for count in (1, 2, 4)))
         fewest_tiles = decider.among("fewest_tiles", 2 * target.threads if target.threads > 1 else 1, counts)
     return cut(alignment, rows, fewest_tiles)
 
 
+def _tile_heights(rows: Index) -> list[int]:
+    """The usual sizes, and those that give a number of tiles which threads can share evenly."""
+    even = [-(-max(rows, 1) // count) for count in EVEN_TILE_COUNTS] if isinstance(rows, int) else []
+    return sorted({*part_sizes(rows), *even})
+
+
 def _best_rows(alignment: Alignment, target: Target, is_finest: bool) -> int:
-    """Return the largest tile, in rows, that fits the L2 cache and leaves tiles for every thread; 0 if none does."""
+    """Return a large tile, in rows, that fits the L2 cache and leaves tiles for every thread; 0 if none does.
+
+    A smaller one wins if the busiest thread then has less to do: of 7 tiles, one of two threads would get 4.
+    """
     first_rows, last_rows = nominal(alignment.rows[0].extent), alignment.rows[-1].extent
     outer_count = nominal(product(extents(alignment.outer)), unknown=1)
     weights = {tensor for stage in alignment.stages for tensor in stage.inputs if tensor.role == "constant"}
@@ -170,7 +181,15 @@ def _best_rows(alignment: Alignment, target: Target, is_finest: bool) -> int:
         computed_rows = -(-nominal(last_rows) // rows) * min(counts[0], first_rows)
         return buffer_bytes <= room_bytes and occupies_threads and computed_rows <= MOST_RECOMPUTED * first_rows
 
-    return max(filter(suits, part_sizes(last_rows)), default=0)
+    def busiest_work(rows: int) -> float:
+        counts = zip(alignment.stages, alignment.rows, alignment.row_counts(rows), strict=True)
+        work = sum(nominal(stage.points) * min(count / max(nominal(row.extent), 1), 1) for stage, row, count in counts)
+        tiles = -(-outer_count * -(-rows_to_share // rows) // target.threads)
+        return tiles * work * (1 + TILE_OVERHEAD * largest / rows)
+
+    suitable = list(filter(suits, _tile_heights(last_rows)))
+    largest = max(suitable, default=0)
+    return min(suitable, key=busiest_work, default=0) if isinstance(last_rows, int) else largest
 
 
 def lower(kernel: Kernel, plan: Plan) -> Lowered:

@@ -44,12 +44,14 @@ _unusable: set[Path] = set()  # cache folders about which a warning has been giv
 class CachedModel:
     """An ONNX model that is parsed only if the cache lacks its summary or a library that is asked for."""
 
-    def __init__(self, source: "ModelSource", use_cache: bool = True) -> None:
+    def __init__(self, source: "ModelSource", use_cache: bool = True, digest: str = "") -> None:
+        """A model that is parsed already is cached only if the caller gives a `digest` of it and its weights."""
         content = content_of(source)
         self._source = content or source
         self._parsed: tuple[ModelFile, Encoding | None] | None = None
-        self._folder = configured_folder() if use_cache and content else None
-        digest = hashlib.sha256(content.data).hexdigest() if content and self._folder else ""
+        self._folder = configured_folder() if use_cache and (content or digest) else None
+        if content and self._folder:
+            digest = hashlib.sha256(content.data).hexdigest()
         with COMPILING:
             self.summary = self._summarize(digest)
         data_files = self.summary.data_files

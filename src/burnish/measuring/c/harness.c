@@ -1,7 +1,8 @@
 /* Checks and times a kernel on the runtime's own pool, with the caches as a model would leave them.
  *
- * It runs in the tuner's process and, through device.c, on a device. So that a call can be sent there, each entry point
- * takes one flat array of 64-bit words, and answers by filling in a few doubles. harness.py encodes the words. */
+ * It runs in the tuner's process and, through device.c or device.mjs, on a device.
+ * So that a call can be sent there, each entry point takes one flat array of 64-bit words, and answers by filling in a
+ * few doubles. harness.py encodes the words. */
 #define _GNU_SOURCE
 
 #include <math.h>
@@ -14,7 +15,7 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#else
+#elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
 
@@ -121,6 +122,7 @@ int32_t harness_open(const int64_t *given, double *answer) {
     (void)answer;
     words from = list_at(given);
     harness *harness = take_address(&from);
+    os_ask_for_amx(); /* which a session would do, but these kernels run without one */
     harness->pool = pool_create((int)take(&from));
     harness->ring = take_address(&from);
     harness->ring_bytes = take(&from);
@@ -135,6 +137,7 @@ int32_t harness_close(const int64_t *given, double *answer) {
     return HARNESS_OK;
 }
 
+#ifdef __linux__
 /* Answers 1 if this CPU is known to be emulated. */
 int32_t harness_is_emulated(const int64_t *given, double *answer) {
     (void)given;
@@ -153,5 +156,6 @@ int32_t harness_is_emulated(const int64_t *given, double *answer) {
 #endif
     return HARNESS_OK;
 }
+#endif
 
 #pragma GCC visibility pop

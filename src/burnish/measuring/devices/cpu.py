@@ -11,9 +11,11 @@ from burnish.errors import OptionError
 from burnish.measuring.devices.cpu_names import cpu_name
 from burnish.measuring.devices.device_process import DeviceProcess
 from burnish.measuring.process import Reply, is_emulated
-from burnish.target import FEATURES, KIB, Target, find_target, without_version
+from burnish.target import FEATURES, KIB, Target, find_target, system_of, target_names, without_version
 from burnish.target.caches import data_caches
-from burnish.target.catalogue import EXTRAS, best_preset
+from burnish.target.catalogue import best_preset
+from burnish.target.description import usable_extras
+from burnish.target.variants import chosen_variant
 
 _BOOT_ID = "/proc/sys/kernel/random/boot_id"
 
@@ -42,23 +44,27 @@ class DeviceCpu:
     def option(self) -> str:
         """The `--target` that gives, on any machine, the instructions and the tuning records of `native` there."""
         architecture, *_, environment = self.triple.split("-")
-        base = best_preset(architecture, self.features, environment).features
-        extras = [name for name in EXTRAS if name in self.features and {*FEATURES[architecture][name]} <= {*base}]
+        if system_of(self.triple).is_engine:  # what ships runs in other engines too, so their features are opt-in
+            return architecture
+        preset = best_preset(architecture, self.features, environment)
         named = f"{architecture}-linux-{environment},{self.name}"
-        usual, own = find_target(named).features, [*base, *extras]
+        usual, own = find_target(named).features, [*preset.features, *usable_extras(preset, self.features)]
         changes = [f"-{name}" for name in usual if name not in own] + [f"+{name}" for name in own if name not in usual]
         return ",".join([named, *changes])
 
-    def expand_native(self, name: str) -> str:
-        """Return a target's name with `native` replaced by this CPU's `option`."""
+    def expand_native(self, name: str | Sequence[str]) -> str | Sequence[str]:
+        """Return a target's name, or a list of them, with `native` replaced by this CPU's `option`."""
+        if not isinstance(name, str):
+            return [str(self.expand_native(each)) for each in target_names(name)]
         first, comma, rest = name.partition(",")
         return self.option + comma + rest if first.strip() == "native" else name
 
-    def target(self, name: str = "native", threads: int | None = None) -> Target:
+    def target(self, name: str | Sequence[str] = "native", threads: int | None = None) -> Target:
         """Return what `find_target` would on the device. A target whose code cannot run there is refused."""
         expanded = self.expand_native(name)
         target = find_target(expanded, threads or self.cores)
-        if expanded != name:
+        target = chosen_variant(target, lambda each: not self.incompatibility(each.triple, each.features))
+        if target_names(expanded) != target_names(name):
             l1_bytes, l2_bytes = self.cache_bytes.get(1, target.l1_bytes), self.cache_bytes.get(2, target.l2_bytes)
             target = replace(target, l1_bytes=l1_bytes, l2_bytes=l2_bytes)
         if incompatibility := self.incompatibility(target.triple, target.features):
@@ -75,9 +81,11 @@ class DeviceCpu:
         return f"needs CPU features that the device lacks: {' '.join(lacking)}" if lacking else ""
 
 
-def before_connecting(name: str) -> str:
+def before_connecting(name: str | Sequence[str]) -> str | Sequence[str]:
     """Return the part of a target's name that can be checked before the device's CPU is known."""
-    return "native" if str(name).partition(",")[0].strip() == "native" else name
+    names = target_names(name)
+    others = [each for each in names if each.partition(",")[0].strip() != "native"]
+    return others if others or not names else "native"
 
 
 def detect(process: DeviceProcess) -> DeviceCpu:
@@ -92,6 +100,9 @@ def detect(process: DeviceProcess) -> DeviceCpu:
 
     architecture = process.triple.partition("-")[0]
     lacks = {name: ask("lacks_feature", name) for name in FEATURES[architecture]}
+    if system_of(process.triple).is_engine:
+        features = frozenset(name for name, reply in lacks.items() if not reply().status)
+        return DeviceCpu(process.triple, "generic", features, 1, {}, 2**32, False, Path(_BOOT_ID).read_text().strip())
     cores, allowed = process.call("count_cores", []), process.call("list_allowed_cpus", [])
     cpuinfo, meminfo, boot_id = read_files(["/proc/cpuinfo", "/proc/meminfo", _BOOT_ID])
     memory, emulated = re.search(r"MemTotal: *(\d+) kB", meminfo), is_emulated(process)

@@ -12,7 +12,7 @@ from burnish.measuring.devices.cpu import DeviceCpu, detect
 from burnish.measuring.devices.device_process import DeviceProcess, ProcessLost
 from burnish.measuring.devices.install import install
 from burnish.measuring.devices.routes import find_route
-from burnish.target import HOST_TRIPLE
+from burnish.target import HOST_TRIPLE, without_version
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ class Device:
 
     def __init__(self, url: str, emulated_triple: str = HOST_TRIPLE) -> None:
         """`emulated_triple` says which machine to emulate, if the URL is qemu://."""
-        self.route, self._emulated_triple = find_route(url), emulated_triple
+        self.route, self._emulated_triple = find_route(url), without_version(emulated_triple)
         self._connection: DeviceConnection | None = None
         self._process: DeviceProcess | None = None
         self._token = ""  # empty until it has been reached

@@ -34,10 +34,9 @@ class ModelCrash(DeviceError, RunError):
 class DeviceModel(CompiledModel):
     def __init__(self, contents: Contents, device: Device) -> None:
         manifest, where = contents.manifest, getattr(contents, "where", "the library")
-        if incompatibility := device.cpu.incompatibility(manifest.triple, manifest.features):
-            raise LibraryError(
-                f"it {incompatibility}", where=where, fix=f"compile it with --target {device.cpu.option}"
-            )
+        obstacles = [device.cpu.incompatibility(manifest.triple, each.features) for each in manifest.variants]
+        if all(obstacles):
+            raise LibraryError(f"it {obstacles[-1]}", where=where, fix=f"compile it with --target {device.cpu.option}")
         super().__init__(contents)
         self.device, self._library = device, _RemoteLibrary(device, manifest, _mapped(contents))
 
@@ -64,7 +63,8 @@ class _RemoteLibrary:
     def functions_in(self, process: DeviceProcess) -> Mapping[str, DeviceBlock]:
         if process is not self._process:
             self._process, library = process, process.open(self.content)
-            self._functions = {name: process.find(library, f"{self.manifest.name}_{name}") for name in _FUNCTIONS}
+            names = (*_FUNCTIONS, "session_variant") if len(self.manifest.variants) > 1 else _FUNCTIONS
+            self._functions = {name: process.find(library, f"{self.manifest.name}_{name}") for name in names}
         return self._functions
 
 
@@ -116,6 +116,9 @@ class DeviceSession(Session):
             self._process, self.threads = process, int.from_bytes(answer, "little")
             destroy_arguments = [self._functions["session_destroy"], self._session]
             self._destroy = weakref.finalize(self, process.call, "destroy_session", destroy_arguments)
+            self.variant = self._library.manifest.variants[0].name
+            if (variant := self._functions.get("session_variant")) is not None:
+                self.variant = _checked(process.call("name_variant", [variant, self._session])()).decode()
 
     def _ask(self, function: str, feeds: Mapping[str, ArrayLike], *more: int, limit_s: float = 0) -> bytes:
         """Call a function of device_calls.c that runs the model on `feeds`, and return its answer."""

@@ -1,4 +1,4 @@
-"""The Python side of c/device.c: a process on a device, whose memory and functions are used from here."""
+"""The Python side of c/device.c and js/device.mjs: a process on a device, which lends its memory and functions."""
 
 import signal
 import struct
@@ -137,7 +137,7 @@ class DeviceProcess:
             return DeviceError(message, where=f"cannot write a library on {self._where}", fix=fix)
         # The process has ended.
         self._connection.drop_unsent()
-        cause = signal.strsignal(-status) if status < 0 else f"status {status}"
+        cause = message or (signal.strsignal(-status) if status < 0 else f"status {status}")
         if status == -signal.SIGALRM:
             self.exit_error = CallTimeout(f"it took more than {call.limit_s:g} s")
         else:

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from burnish.compiler.linking.toolchain import Toolchain, find_toolchain
 from burnish.errors import DeviceError
+from burnish.measuring.devices import node
 from burnish.measuring.devices.connection import ConnectionLost, DeviceConnection
-from burnish.measuring.devices.routes import Route, emulator
+from burnish.measuring.devices.routes import NODE_URL, Route, emulator
 from burnish.measuring.process import HARNESS_SOURCE
 from burnish.target import FEATURES
 
@@ -24,6 +25,9 @@ def install(connection: DeviceConnection, route: Route, emulated_triple: str, ti
     reach.
     """
     token = f"T{secrets.token_hex(12)}"
+    if route.url == NODE_URL:
+        node.start_in_node(connection, token, timeout_s)
+        return node.TRIPLE, token
     folders = shlex.quote(route.folder) if route.folder else _FOLDERS
     connection.send(_script("survey.sh", folders, token=token, name=f"burnish-{secrets.token_hex(6)}"))
     is_usable, libc, system, machine = connection.line_after(token, timeout_s).split("/", 3)

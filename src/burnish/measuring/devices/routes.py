@@ -1,18 +1,22 @@
-"""From a device's URL to the command that gives a shell on it."""
+"""From a device's URL to the command that gives a shell on it, or that is the device."""
 
 import os
 import re
 import shutil
 from dataclasses import dataclass, replace
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from burnish.errors import DeviceError, OptionError
 from burnish.target import HOST_TRIPLE
 
-_FORMS = "write ssh://[user@]host[:port][/folder], adb://[serial][/folder] or qemu://"
+NODE_URL = "node://"
+_FORMS = "write ssh://[user@]host[:port][/folder], adb://[serial][/folder], qemu:// or node://"
+# V8 would start with its baseline compiler, Liftoff, and switch to optimised code in the middle of a timing.
+_NODE = ("node", "--no-liftoff", str(Path(__file__).with_name("js") / "device.mjs"))
 # Whatever the user has configured for logging in, this is a plain pipe to one command, and it listens nowhere.
 _SSH = ("ssh", "-T", "-o", "RemoteCommand=none", "-o", "ClearAllForwardings=yes")
-_PACKAGES = {"ssh": "OpenSSH's client", "adb": "Android's platform tools"}
+_PACKAGES = {"ssh": "OpenSSH's client", "adb": "Android's platform tools", "node": "Node.js"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +41,8 @@ def find_route(url: object) -> Route:
 
     if url == "qemu://":
         return Route("qemu://", ("sh",), is_emulator=True)
+    if url == NODE_URL:
+        return Route(NODE_URL, _NODE)
     if not isinstance(url, str):
         raise refuse("it is not of a known form")
     parts = re.fullmatch(r"(ssh|adb)://([^/]*)(/.*)?", url, re.DOTALL)

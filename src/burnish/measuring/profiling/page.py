@@ -1,8 +1,9 @@
 """A profile as one HTML page that needs no other file and runs no script."""
 
+from collections.abc import Sequence
 from html import escape
 
-from burnish.measuring.profiling.plots import curve_plot, roofline_plot
+from burnish.measuring.profiling.plots import anchor, curve_plot, roofline_plot
 from burnish.measuring.profiling.profile import KernelProfile, Profile
 
 _STYLE = """
@@ -41,7 +42,7 @@ def _folded(summary: str, lines: list[str]) -> str:
     )
 
 
-def _row(kernel: KernelProfile) -> str:
+def _row(profile: Profile, kernel: KernelProfile) -> str:
     numbers = (
         kernel.calls,
         f"{kernel.ms:.3f}",
@@ -60,13 +61,11 @@ def _row(kernel: KernelProfile) -> str:
         _folded(kernel.source, [f"{name} = {value}" for name, value in kernel.schedule.items()]),
         _folded(operators, list(kernel.nodes)),
     ]
-    return f'<tr id="{kernel.name}">{"".join(cells)}</tr>'
+    return f'<tr id="{anchor(profile, kernel)}">{"".join(cells)}</tr>'
 
 
-def render_page(title: str, profile: Profile) -> str:
-    roof, rows = profile.roofline, "\n".join(map(_row, profile.kernels))
-    inputs = ", ".join(f"{name} {'x'.join(map(str, shape))}" for name, shape in profile.inputs.items())
-    curve = curve_plot(profile.curve) if profile.curve else "<p>The database has no trials of this model's kernels.</p>"
+def render_page(title: str, profiles: Sequence[Profile]) -> str:
+    sections = "".join(_section(f"{title}, {each.regime}".removesuffix(", "), each) for each in profiles)
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -74,9 +73,16 @@ def render_page(title: str, profile: Profile) -> str:
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>Profile of {_text(title)}</title>
 <style>{_STYLE}</style>
-<h1>{_text(title)}: {profile.ms:.3f} ms</h1>
+{sections}</html>
+"""
+
+
+def _section(title: str, profile: Profile) -> str:
+    roof, rows = profile.roofline, "\n".join(_row(profile, kernel) for kernel in profile.kernels)
+    curve = curve_plot(profile.curve) if profile.curve else "<p>The database has no trials of this model's kernels.</p>"
+    return f"""<h1>{_text(title)}: {profile.ms:.3f} ms</h1>
 <p class="note">{_text(profile.cpu)}, {profile.threads} threads, medians of {profile.runs} runs.
-Inputs: {_text(inputs)}.</p>
+Inputs: {_text(profile.described_inputs)}.</p>
 <div class="plots">
 <figure><h2>Roofline</h2>{roofline_plot(profile)}
 <figcaption>Measured: {roof.flop_per_s / 1e9:.0f} GFLOP/s; {roof.cache_bytes_per_s / 1e9:.0f} GB/s from the cache
@@ -91,5 +97,4 @@ the time. Operations are those of the direct sum, so Winograd's method can lie a
 <th>Limit</th><th>Schedule</th><th>ONNX nodes</th></tr>
 {rows}
 </table></div>
-</html>
 """

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from html import escape
 from itertools import pairwise
 
-from burnish.measuring.profiling.profile import Profile
+from burnish.measuring.profiling.profile import KernelProfile, Profile
 
 WIDTH, HEIGHT = 560, 340
 LEFT, RIGHT, TOP, BOTTOM = 62, 545, 14, 294
@@ -68,6 +68,11 @@ class _Plot:
         yield f'<text transform="{upright}" text-anchor="middle">{self.y.title}</text>'
 
 
+def anchor(profile: Profile, kernel: KernelProfile) -> str:
+    """The id of a kernel's row in the page, which may hold a profile for each regime."""
+    return f"{profile.regime}-{kernel.name}".removeprefix("-")
+
+
 def roofline_plot(profile: Profile) -> str:
     roof, kernels = profile.roofline, [kernel for kernel in profile.kernels if kernel.gflops > 0]
     peak = roof.flop_per_s / 1e9
@@ -82,9 +87,8 @@ def roofline_plot(profile: Profile) -> str:
     for kernel in kernels:
         (x, y), radius = plot.at(kernel.flop_per_byte, kernel.gflops), 2.5 + 16 * kernel.share**0.5
         tip = escape(f"{kernel.name}: {kernel.ms:.3f} ms, {kernel.gflops:.0f} GFLOP/s")
-        marks.append(
-            f'<a href="#{kernel.name}"><circle cx="{x}" cy="{y}" r="{radius:.1f}"><title>{tip}</title></circle></a>'
-        )
+        circle = f'<circle cx="{x}" cy="{y}" r="{radius:.1f}"><title>{tip}</title></circle>'
+        marks.append(f'<a href="#{anchor(profile, kernel)}">{circle}</a>')
     return plot.svg("Roofline", marks)
 
 

@@ -8,14 +8,20 @@ from functools import partial
 from itertools import pairwise
 from statistics import median
 
+from burnish.compiler.assemble.sharing import among_variants
 from burnish.compiler.frontend.reader import ModelSource
 from burnish.compiler.ir.program import Kernel, Program
 from burnish.compiler.ir.scalars import Array
 from burnish.compiler.linking.bundle import Bundle
 from burnish.compiler.pipeline import build_library, plan, target_of
 from burnish.measuring.activity import ActiveCall, Activity
+from burnish.measuring.devices.device import Device
+from burnish.measuring.devices.device_model import DeviceModel
+from burnish.measuring.devices.timed_device_model import TimedDeviceModel
 from burnish.measuring.harness import Harness
-from burnish.measuring.probes import observe_activity, with_fixed_noise
+from burnish.measuring.probes import observe_activities, with_fixed_noise
+from burnish.measuring.process import THIS_PROCESS, Process
+from burnish.measuring.regimes import Regime, decoder_regimes
 from burnish.measuring.roofline import Roofline, measure_roofline
 from burnish.measuring.timed_model import TimedModel
 from burnish.measuring.workload import Cost, call_costs, streamed_bytes
@@ -26,8 +32,13 @@ from burnish.records.describe import describe, describe_cpu
 from burnish.records.lookup import lookup_schedule
 from burnish.records.record import Record
 from burnish.records.sources import Sources
+from burnish.runtime.session import Session
+from burnish.target import Target
+from burnish.target.precision import at_precision
+from burnish.target.variants import check_forced_variant
 
 ROUNDS = 3  # the model and the roofline are measured in turn, so that both meet the same noise
+MOST_INPUTS_SHOWN = 4
 LONGEST_PAUSE_S = 30  # a longer gap between two records lies between tuning runs, and counts as only this long
 
 
@@ -57,61 +68,93 @@ class Profile:
     roofline: Roofline
     kernels: Sequence[KernelProfile]  # slowest first
     curve: Sequence[tuple[float, float]]  # seconds of tuning, and the milliseconds that the model then took
+    regime: str = ""  # of a language model: "step" or "prompt"
+
+    @property
+    def described_inputs(self) -> str:
+        """The first few inputs' shapes. A language model has dozens of caches."""
+        shapes = [f"{name} {'x'.join(map(str, shape))}" for name, shape in self.inputs.items()]
+        if len(shapes) <= MOST_INPUTS_SHOWN:
+            return ", ".join(shapes)
+        return f"{', '.join(shapes[:MOST_INPUTS_SHOWN])} and {len(shapes) - MOST_INPUTS_SHOWN} more"
 
 
 def profile_model(
-    model: ModelSource, options: Options, feeds_for: Callable[[CompiledModel], Mapping[str, Array]], seconds: float
-) -> Profile:
-    """Compile the model, and run it for about `seconds` on the inputs that `feeds_for` makes."""
-    target, program = target_of(options), with_fixed_noise(plan(model, options))
-    scheduler = partial(lookup_schedule, Sources(options.db, options.records, options.hub))
-    bundle = build_library(program, target, scheduler, options.name, options.threads)
-    timed = TimedModel(bundle, target.threads)
-    feeds = feeds_for(timed.model)
-    timed.run(feeds)
+    model: ModelSource,
+    options: Options,
+    feeds_for: Callable[[CompiledModel], Mapping[str, Array]],
+    seconds: float,
+    *,
+    has_real_inputs: bool,
+    device: Device | None = None,
+) -> list[Profile]:
+    """Compile the model, and run it for about `seconds` on the inputs that `feeds_for` makes.
 
-    def run_probed(probed: Program) -> list[Array]:
-        with CompiledModel(
-            build_library(probed, target, scheduler, options.name, options.threads)
-        ).session() as session:
-            return session.run(None, feeds)
+    Unless those are real, a language model gets a profile of a step and one of a prompt instead.
+    """
+    target = at_precision(device.cpu.target(options.target, options.threads), options.precision) if device else None
+    target, program = target or target_of(options), with_fixed_noise(plan(model, options))
+    check_forced_variant(target)
+    scheduler = among_variants(partial(lookup_schedule, Sources(options.db, options.records, options.hub)))
 
-    activity = observe_activity(program, feeds, run_probed)
+    def build(program: Program) -> Bundle:
+        return build_library(program, target, scheduler, options.name, options.threads)
+
+    def open_probed(probed: Program) -> Session:
+        return (DeviceModel(build(probed), device) if device else CompiledModel(build(probed))).session()
+
+    bundle = build(program)
+    timed = TimedDeviceModel(device, bundle, target.threads) if device else TimedModel(bundle, target.threads)
+    regimes = [] if has_real_inputs else decoder_regimes(program, timed.model, timed.session)
+    regimes = regimes or [Regime(feeds_for(timed.model))]
+    timed.run(regimes[0])  # reports inputs that do not suit
+    activities = observe_activities(program, regimes, open_probed)
+    cpu, profiles = describe_cpu(target), []
+    with Database(database_path(options.db)) as database:
+        records = [record for record in database.records() if (record.cpu, record.threads) == (cpu, target.threads)]
+    for regime, activity in zip(regimes, activities, strict=True):
+        runs, roofline = _measure(timed, regime, activity, target, seconds / len(regimes), device)
+        times = {name: median(run[name] for run in runs) for name in runs[0]}
+        kernels = [*_kernel_profiles(program, bundle, activity, target, times, roofline)]
+        kernels += _region_profiles(bundle, times)
+        kernels.sort(key=lambda kernel: -kernel.ms)
+        shapes = {name: array.shape for name, array in regime.feeds.items()}
+        ms, curve = sum(times.values()) * 1e3, _tuning_curve(kernels, records)
+        profiles.append(Profile(cpu, target.threads, shapes, len(runs), ms, roofline, kernels, curve, regime.name))
+    return profiles
+
+
+def _measure(
+    timed: TimedModel, regime: Regime, activity: Activity, target: Target, seconds: float, device: Device | None
+) -> tuple[list[dict[str, float]], Roofline]:
+    """Return the kernels' times in each run, and the best of each of the machine's limits that any round measured."""
+
+    def roofline_in(process: Process) -> Roofline:
+        return measure_roofline(Harness(target.threads, streamed_bytes(activity), process), target)
 
     runs, rooflines = [], []
     for _ in range(ROUNDS):
-        rooflines.append(measure_roofline(Harness(target.threads, streamed_bytes(activity)), target))
-        timed.run(feeds)  # warms the caches again
+        rooflines.append(device.attempt(roofline_in) if device else roofline_in(THIS_PROCESS))
+        timed.run(regime)  # warms the caches again
         end = time.monotonic() + seconds / ROUNDS
-        runs.append(timed.run(feeds))
+        runs.append(timed.run(regime))
         while time.monotonic() < end:
-            runs.append(timed.run(feeds))
-    # Each of the machine's limits is the best that any round measured.
-    roofline = Roofline(*(max(getattr(each, name) for each in rooflines) for name in Roofline.__slots__))
-    times = {name: max(median(run[name] for run in runs), 1e-9) for name in runs[0]}
-
-    kernels = [*_kernel_profiles(program, bundle, activity, times, roofline), *_region_profiles(bundle, times)]
-    kernels.sort(key=lambda kernel: -kernel.ms)
-    cpu = describe_cpu(target)
-    with Database(database_path(options.db)) as database:
-        records = (record for record in database.records() if (record.cpu, record.threads) == (cpu, target.threads))
-        curve = _tuning_curve(kernels, records)
-    shapes = {name: array.shape for name, array in feeds.items()}
-    return Profile(cpu, target.threads, shapes, len(runs), sum(times.values()) * 1e3, roofline, kernels, curve)
+            runs.append(timed.run(regime))
+    return runs, Roofline(*(max(getattr(each, name) for each in rooflines) for name in Roofline.__slots__))
 
 
 def _kernel_profiles(
-    program: Program, bundle: Bundle, activity: Activity, times: Mapping[str, float], roofline: Roofline
+    program: Program, bundle: Bundle, activity: Activity, target: Target, times: Mapping[str, float], roofline: Roofline
 ) -> Iterator[KernelProfile]:
     """A kernel that did not run, as in a branch that was not taken, is left out."""
-    total_s = sum(times.values())
+    total_s = max(sum(times.values()), 1e-9)
     calls: dict[Kernel, list[tuple[ActiveCall, Cost]]] = defaultdict(list)
-    for each, cost in zip(activity, call_costs(activity), strict=True):
+    for each, cost in zip(activity, call_costs(activity, target), strict=True):
         calls[each.call.kernel].append((each, cost))
     for kernel, info in zip(program.kernels, bundle.manifest.kernels, strict=True):
         if not (own := calls[kernel]):
             continue
-        own_s = times[info.name]
+        own_s = max(times[info.name], 1e-9)
         flop = sum(each.times * cost.flop for each, cost in own)
         moved_bytes = sum(each.times * (cost.weight_bytes + cost.other_bytes) for each, cost in own)
         least_s: dict[str, float] = defaultdict(float)  # by what limits the calls
@@ -135,7 +178,7 @@ def _kernel_profiles(
 
 
 def _region_profiles(bundle: Bundle, times: Mapping[str, float]) -> Iterator[KernelProfile]:
-    total_s = sum(times.values())
+    total_s = max(sum(times.values()), 1e-9)
     for row in bundle.rows:
         if external := row.step.external:
             own_s = times[row.step.name]

@@ -12,7 +12,7 @@ enum {
     BURNISH_BAD_ARGUMENT = 1, /* a wrong count, type, shape or pointer */
     BURNISH_BAD_VALUE = 2,    /* an index or a size from data is out of range, or an integer is divided by zero */
     BURNISH_NO_RESOURCES = 3, /* memory or threads ran out */
-    BURNISH_WRONG_CPU = 4,    /* the library needs instructions that this CPU lacks */
+    BURNISH_WRONG_CPU = 4,    /* the library, or the variant asked of it, cannot run on this CPU */
     BURNISH_BACKEND_FAILED = 5, /* an external back end failed, or a library that it needs is missing */
     BURNISH_CANCELLED = 6       /* the caller's `should_stop` ended the run */
 };

@@ -2,11 +2,13 @@
 #include <stdbool.h>
 #include <string.h>
 
+#include "os.h"
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 
-enum { EAX, EBX, ECX };
-enum { OSXSAVE_BIT = 27, AVX_STATE = 0x06, AVX512_STATE = 0xe6 };
+enum { EAX, EBX, ECX, EDX };
+enum { OSXSAVE_BIT = 27, AVX_STATE = 0x06, AVX512_STATE = 0xe6, AMX_STATE = 0x60000 };
 
 static const struct {
     const char *name;
@@ -30,6 +32,9 @@ static const struct {
     {"avx512vl", 7, 0, EBX, 31, AVX512_STATE},
     {"avx512vnni", 7, 0, ECX, 11, AVX512_STATE},
     {"avx512bf16", 7, 1, EAX, 5, AVX512_STATE},
+    {"amx-tile", 7, 0, EDX, 24, AMX_STATE},
+    {"amx-int8", 7, 0, EDX, 25, AMX_STATE},
+    {"amx-bf16", 7, 0, EDX, 22, AMX_STATE},
 };
 
 static bool cpuid_bit(unsigned leaf, unsigned subleaf, unsigned reg, unsigned bit) {
@@ -37,7 +42,7 @@ static bool cpuid_bit(unsigned leaf, unsigned subleaf, unsigned reg, unsigned bi
     return __get_cpuid_count(leaf, subleaf, &r[0], &r[1], &r[2], &r[3]) && (r[reg] >> bit & 1);
 }
 
-static bool has_feature(const char *name) {
+static bool cpu_has(const char *name) {
     for (size_t i = 0; i < sizeof cpu_features / sizeof *cpu_features; i++) {
         if (strcmp(cpu_features[i].name, name) != 0) continue;
         unsigned saved = 0, high;
@@ -47,6 +52,11 @@ static bool has_feature(const char *name) {
                cpuid_bit(cpu_features[i].leaf, cpu_features[i].subleaf, cpu_features[i].reg, cpu_features[i].bit);
     }
     return false;
+}
+
+/* The other features of AMX all need "amx-tile", which stands for its registers. */
+static bool has_feature(const char *name) {
+    return cpu_has(name) && (strcmp(name, "amx-tile") != 0 || os_ask_for_amx());
 }
 
 #elif defined(__wasm__)
@@ -80,13 +90,29 @@ static bool has_feature(const char *name) {
 
 #endif
 
+/* Of features that cannot all be used: whether the CPU has them, and only the permission for AMX is lacking. */
+static bool is_only_refused(const char *const *features) {
+#ifdef __x86_64__
+    while (*features && cpu_has(*features)) features++;
+#endif
+    return !*features;
+}
+
+static void append_missing(const char *const *features, burnish_error *error) {
+    for (; error && *features; features++)
+        if (!has_feature(*features)) append(error, " %s", *features);
+}
+
 int32_t brt_require_features(const char *const *features, burnish_error *error) {
-    int32_t status = BURNISH_OK;
-    for (; *features; features++) {
-        if (has_feature(*features)) continue;
-        if (!status) status = fail(error, BURNISH_WRONG_CPU, "the library needs CPU features that this machine lacks:");
-        append(error, " %s", *features);
+    while (*features && has_feature(*features)) features++;
+    if (!*features) return BURNISH_OK;
+    if (is_only_refused(features)) {
+        fail(error, 0, "the library needs AMX, which Linux refuses to this process, as it does if a thread's "
+                       "sigaltstack is too small; give that 64 kB, or compile with --target native,-amx-tile");
+        return BURNISH_WRONG_CPU;
     }
-    if (status) append(error, "; compile the model here, or with a --target that this machine has");
-    return status;
+    fail(error, 0, "the library needs CPU features that this machine lacks:");
+    append_missing(features, error);
+    append(error, "; compile the model here, or with a --target that this machine has");
+    return BURNISH_WRONG_CPU;
 }

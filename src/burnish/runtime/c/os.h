@@ -8,6 +8,7 @@
  *   os_map, os_unmap         zeroed pages, or NULL; os_prefer_huge_pages is a hint about them
  *   os_aligned, os_free      small blocks with an alignment
  *   os_memory_bytes          how much memory the machine has
+ *   os_variable              an environment variable's value, or NULL
  */
 #ifndef BURNISH_OS_H
 #define BURNISH_OS_H
@@ -24,5 +25,20 @@
 #else
 #include "os_linux.h"
 #endif
+
+/* Linux lets a process use AMX's registers only once it has asked, since they enlarge the frames of its signals.
+ * It refuses while any thread has an alternate signal stack that is too small for those, and afterwards it refuses
+ * such a stack. Returns whether AMX is allowed. */
+static inline bool os_ask_for_amx(void) {
+#if defined(__linux__) && defined(__x86_64__)
+    enum { ARCH_PRCTL = 158, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    long status;
+    __asm__ volatile("syscall" : "=a"(status) : "a"(ARCH_PRCTL), "D"(REQUEST_PERMISSION), "S"(TILE_DATA)
+                     : "rcx", "r11");
+    return status == 0;
+#else
+    return true;
+#endif
+}
 
 #endif

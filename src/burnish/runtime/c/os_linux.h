@@ -47,6 +47,7 @@ static inline bool os_thread_start(os_thread *thread, void *(*main)(void *), voi
 static inline void os_thread_join(os_thread *thread) { pthread_join(*thread, NULL); }
 static inline void os_yield(void) { sched_yield(); }
 
+static inline const char *os_variable(const char *name) { return getenv(name); }
 static inline int os_process(void) { return getpid(); }
 static inline void os_around_fork(void (*before)(void), void (*after)(void)) { pthread_atfork(before, after, after); }
 

@@ -62,6 +62,7 @@ static inline void os_thread_join(os_thread *thread) {
 
 static inline void os_yield(void) { SwitchToThread(); }
 
+static inline const char *os_variable(const char *name) { return getenv(name); }
 static inline int os_process(void) { return 1; } /* there is no fork */
 static inline void os_around_fork(void (*before)(void), void (*after)(void)) { (void)before, (void)after; }
 

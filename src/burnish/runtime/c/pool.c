@@ -197,6 +197,36 @@ static pool_fault pool_run(pool *pool, pool_job job) {
     return pool->fault;
 }
 
+typedef struct {
+    pool *pool;
+    const brt_openmp *openmp;
+    void (*lead)(void *argument);
+    void *argument;
+} team_call;
+
+static void join_team(void *argument) {
+    team_call *call = argument;
+    pool *pool = call->pool;
+    int self = call->openmp->thread_number();
+    if (self == 0) {
+        call->lead(call->argument);
+        atomic_store(&pool->stopping, true);
+        if (atomic_load(&pool->sleepers)) wake_sleepers(pool);
+    } else {
+        uint64_t owners_mode = swap_float_mode(DEFAULT_FLOAT_MODE);
+        pool->workers[self].pool = pool;
+        worker_main(&pool->workers[self]);
+        swap_float_mode(owners_mode);
+    }
+}
+
+/* Calls `lead`, and meanwhile the caller's OpenMP team serves as the workers of a pool that has no threads. One parallel
+ * region spans all the kernels, so there is still no barrier between them. A smaller team steals the missing shares. */
+static void pool_with_team(pool *pool, const brt_openmp *openmp, void (*lead)(void *), void *argument) {
+    openmp->parallel(join_team, &(team_call){pool, openmp, lead, argument}, (unsigned)pool->size, 0);
+    atomic_store(&pool->stopping, false);
+}
+
 static void pool_destroy(pool *pool) {
     atomic_store(&pool->stopping, true);
     wake_sleepers(pool);

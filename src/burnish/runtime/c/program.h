@@ -94,7 +94,10 @@ typedef struct {
     const brt_region *region;
 } brt_step;
 
-typedef struct {
+/* One variant of the model. A library's variants form a list, the best first. They share the constants and modules. */
+typedef struct brt_program {
+    const char *variant;
+    const struct brt_program *next;
     const char *const *features; /* the CPU features that the kernels need; ends with NULL */
     int32_t threads;
     const char *constants;
@@ -132,7 +135,14 @@ static inline int64_t brt_mul(int64_t a, int64_t b) {
 }
 
 #ifndef BRT_NO_SESSIONS
+/* GOMP_parallel and omp_get_thread_num, which the OpenMP runtimes of GCC, LLVM and Intel all export. */
+typedef struct {
+    void (*parallel)(void (*work)(void *argument), void *argument, unsigned threads, unsigned flags);
+    int (*thread_number)(void);
+} brt_openmp;
+
 BRT_API int32_t brt_require_features(const char *const *features, burnish_error *error);
+BRT_API int32_t brt_check_cpu(const brt_program *program, burnish_error *error);
 BRT_API int32_t brt_init(const brt_program *program, burnish_error *error);
 BRT_API void brt_release(const brt_program *program);
 BRT_API int32_t brt_infer(const brt_program *program, const burnish_tensor *inputs, int32_t input_count,
@@ -141,6 +151,7 @@ BRT_API int32_t brt_infer(const brt_program *program, const burnish_tensor *inpu
 BRT_API int32_t brt_inputs_fit(const brt_program *program, const burnish_tensor *inputs, int32_t count);
 BRT_API int32_t brt_open(const brt_program *program, int32_t threads, burnish_session **session, burnish_error *error);
 BRT_API int32_t brt_threads(const burnish_session *session);
+BRT_API const char *brt_variant(const burnish_session *session);
 BRT_API int32_t brt_run(burnish_session *session, const burnish_tensor *inputs, int32_t input_count,
                         burnish_tensor *outputs, int32_t output_count, int32_t (*should_stop)(void *), void *context,
                         burnish_error *error);
@@ -148,6 +159,8 @@ BRT_API int32_t brt_run(burnish_session *session, const burnish_tensor *inputs, 
 BRT_API void brt_profile(burnish_session *session, int64_t *step_ns);
 /* Sets the number of the next run, on which its random numbers depend. */
 BRT_API void brt_number_runs(burnish_session *session, int64_t first);
+/* Ends the threads of a session that has not run yet. Its runs use the calling thread's OpenMP team instead. */
+BRT_API void brt_use_openmp(burnish_session *session, const brt_openmp *openmp);
 BRT_API void brt_close(burnish_session *session);
 #endif
 

@@ -15,6 +15,7 @@
 #include "pool.c"
 #include "shapes.c"
 #include "steps.c"
+#include "variants.c"
 
 #include "modules.c"
 #include "pages.c"

@@ -23,6 +23,7 @@ struct burnish_session {
     atomic_int process; /* the process that owns the lock and the pool; negated while it sets them up */
     os_mutex lock;
     pool *pool;
+    brt_openmp openmp; /* if it is set, runs use its threads, and the pool has none */
     pages arena, workspace; /* the workspace is lent to external regions, and to kernels whose scratch size is late */
     pages *buffers;
     output_state *outputs;
@@ -52,7 +53,7 @@ static void adopt(burnish_session *session) {
 static int32_t start_threads(burnish_session *session, burnish_error *error) {
     if (session->pool) return BURNISH_OK;
     burnish_parallel *lent = lent_threads(session->run.program);
-    session->pool = lent ? pool_borrow(session->threads, lent) : pool_create(session->threads);
+    session->pool = lent || session->openmp.parallel ? pool_borrow(session->threads, lent) : pool_create(session->threads);
     return session->pool ? BURNISH_OK : fail(error, BURNISH_NO_RESOURCES, "cannot start %d threads", session->threads);
 }
 
@@ -176,6 +177,18 @@ static int32_t call_step(run_state *run, const brt_step *step, burnish_error *er
     return status;
 }
 
+typedef struct {
+    run_state *run;
+    burnish_error *error;
+    int32_t status;
+} whole_run;
+
+static void run_all_steps(void *argument) {
+    whole_run *whole = argument;
+    const brt_program *program = whole->run->program;
+    whole->status = run_steps(whole->run, program->steps, program->step_count, whole->error);
+}
+
 static int32_t run_locked(burnish_session *session, const burnish_tensor *inputs, int32_t input_count,
                           burnish_tensor *outputs, burnish_error *error) {
     const brt_program *program = session->run.program;
@@ -197,10 +210,14 @@ static int32_t run_locked(burnish_session *session, const burnish_tensor *inputs
 
     uint64_t callers_mode = swap_float_mode(DEFAULT_FLOAT_MODE);
     atomic_store(&session->pool->running, true);
-    status = run_steps(run, program->steps, program->step_count, error);
+    whole_run whole = {run, error, BURNISH_OK};
+    if (session->openmp.parallel && session->threads > 1 && !session->pool->lent)
+        pool_with_team(session->pool, &session->openmp, run_all_steps, &whole);
+    else
+        run_all_steps(&whole);
     atomic_store(&session->pool->running, false);
     swap_float_mode(callers_mode);
-    return status ? status : hand_over_outputs(session, outputs, error);
+    return whole.status ? whole.status : hand_over_outputs(session, outputs, error);
 }
 
 int32_t brt_run(burnish_session *session, const burnish_tensor *inputs, int32_t input_count, burnish_tensor *outputs,
@@ -247,7 +264,7 @@ int32_t brt_open(const brt_program *program, int32_t threads, burnish_session **
     *result = NULL;
     if (threads < 0 || threads > MOST_THREADS)
         return fail(error, BURNISH_BAD_ARGUMENT, "threads must be from 0 to %d, not %d", MOST_THREADS, threads);
-    int32_t status = brt_require_features(program->features, error);
+    int32_t status = choose_variant(&program, error);
     if (!status) status = brt_init(program, error);
     if (status) return status;
     burnish_session *session = calloc(1, sizeof *session);
@@ -276,9 +293,17 @@ int32_t brt_infer(const brt_program *program, const burnish_tensor *inputs, int3
 
 int32_t brt_threads(const burnish_session *session) { return session ? session->threads : 0; }
 
+const char *brt_variant(const burnish_session *session) { return session ? session->run.program->variant : NULL; }
+
 void brt_profile(burnish_session *session, int64_t *step_ns) { session->step_ns = step_ns; }
 
 void brt_number_runs(burnish_session *session, int64_t first) { session->runs = first; }
+
+void brt_use_openmp(burnish_session *session, const brt_openmp *openmp) {
+    if (session->pool) pool_destroy(session->pool);
+    session->pool = NULL;
+    session->openmp = *openmp;
+}
 
 void brt_close(burnish_session *session) {
     if (!session) return;

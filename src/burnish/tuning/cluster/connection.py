@@ -42,7 +42,7 @@ def connected(address: str) -> Iterator[None]:
         with interrupts.postponed():
             import ray
     except ImportError as error:
-        raise OptionError(f"a cluster needs Ray ({error})", fix="run `pip install ray`") from error
+        raise OptionError(f"a cluster needs Ray ({error})", fix="install burnish's extra `cluster`") from error
     with ExitStack() as stack:
         if ray.is_initialized():
             _check_same(address, ray.get_runtime_context().gcs_address)

@@ -15,7 +15,7 @@ from burnish.target import Target
 ScheduleKey: TypeAlias = frozenset[tuple[str, int]]
 
 # A structural decision changes what the later ones mean: those of the whole kernel, or those of its own stage.
-STRUCTURAL = ("winograd", "strassen", "tile_axes", "lanes", "pairing", "segment")
+STRUCTURAL = ("winograd", "strassen", "tile_axes", "amx", "lanes", "pairing", "segment")
 USUAL_SEGMENT = 256  # the length to try first, if the depth is not yet cut
 KEEP_CHANCE = 0.15  # that a mutation of a structural decision keeps the later ones' values
 CONTRACTION_ODDS = 3  # of mutating a contraction's decision, against another: it takes more time, and compiles sooner

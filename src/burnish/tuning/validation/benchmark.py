@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from numpy.typing import ArrayLike
 
-from burnish.compiler.assemble.steps import Scheduler
+from burnish.compiler.assemble.sharing import Scheduler
 from burnish.compiler.ir.program import Kernel, Program
 from burnish.compiler.ir.scalars import HALVES, Array
 from burnish.compiler.linking.bundle import Bundle
@@ -19,7 +19,8 @@ from burnish.errors import BadValueError, CancelledError, RunError
 from burnish.measuring.activity import Activity, depends_on_data, estimate_activity
 from burnish.measuring.kernel_fixture import rounds_floats
 from burnish.measuring.peers.accuracy import random_inputs, relative_error
-from burnish.measuring.probes import observe_activity, with_fixed_noise
+from burnish.measuring.probes import observe_activities, with_fixed_noise
+from burnish.measuring.regimes import Regime, decoder_regimes
 from burnish.measuring.sizes import representative_sizes
 from burnish.measuring.time_limit import TimeLimit
 from burnish.measuring.timed_model import TimedModel
@@ -58,7 +59,7 @@ class ModelBenchmark:
     ) -> None:
         """`make_timed_model` wraps each build, and so decides whether it runs here or on a device.
 
-        `given` are real inputs, which take the place of the random ones.
+        `given` are real inputs, which take the place of the random ones. So do a language model's two regimes.
         """
         self.program, self.target, self._make_timed_model = program, target, make_timed_model
         self._settle_s = SETTLE_S
@@ -66,19 +67,23 @@ class ModelBenchmark:
         self.untuned = self.build(program, default_plan)
         self.compile_s = time.monotonic() - start - self.link_s
         self.profiles: list[Times] = []  # of the untuned model, on each set of inputs
-        self._cases: list[tuple[Mapping[str, Array], list[Array]]] = []
+        self._cases: list[tuple[Regime, list[Array]]] = []
         self.turn_s = 0.0
         self.failure = ""  # why the untuned model last failed to run
         if given is None:
-            self._add_random_cases()
+            self.regimes = decoder_regimes(program, self.untuned.model, self.untuned.session)
         else:
             inputs = {info.name: info for info in self.untuned.model.inputs}
-            self._add_case(dict(zip(inputs, input_arrays(given, inputs), strict=True)), None)
+            self.regimes = [Regime(dict(zip(inputs, input_arrays(given, inputs), strict=True)))]
+        for regime in self.regimes:
+            self._add_case(regime, None)
+        if not self.regimes:
+            self._add_random_cases()
 
     def _add_random_cases(self) -> None:
         for feeds in self._random_feeds():
             try:
-                if self._add_case(feeds, self._time_limit()) > LONGEST_RUN_S:
+                if self._add_case(Regime(feeds), self._time_limit()) > LONGEST_RUN_S:
                     return
             except CancelledError:
                 self.failure = f"it had not ended after {PATIENCE_S:g} s on made-up inputs"
@@ -94,11 +99,11 @@ class ModelBenchmark:
                 return
             yield random_inputs(self.untuned.model, dict(dimensions))
 
-    def _add_case(self, feeds: Mapping[str, Array], limit: TimeLimit | None) -> float:
+    def _add_case(self, regime: Regime, limit: TimeLimit | None) -> float:
         """Run the untuned model, keep its results, and return the seconds that it took."""
-        self._cases.append((feeds, self.untuned.session.run(None, feeds, limit)))
+        self._cases.append((regime, self.untuned.session.run(None, regime.feeds, limit)))
         start = time.monotonic()
-        self.profiles.append(self.untuned.run_warm(feeds))
+        self.profiles.append(self.untuned.run_warm(regime))
         run_s = (time.monotonic() - start) / 2
         self.turn_s += 4 * run_s  # a turn runs two models, each once to warm up and once to be timed
         return run_s
@@ -120,22 +125,16 @@ class ModelBenchmark:
         self.link_s = time.monotonic() - start
         return model
 
-    def observe(self) -> Activity:
-        """Find how often each kernel runs on the given inputs, and at which sizes."""
-        ((feeds, _),) = self._cases
-
-        def run(program: Program) -> list[Array]:
-            with self.build(program, default_plan).session as session:
-                return session.run(None, feeds)
-
-        return observe_activity(self.program, feeds, run)
+    def observe(self) -> list[Activity]:
+        """Find how often each kernel runs in each of the `regimes`, and at which sizes."""
+        return observe_activities(self.program, self.regimes, lambda probed: self.build(probed, default_plan).session)
 
     def check(self, model: TimedModel) -> tuple[float, bool]:
         """Return the model's error relative to the untuned model, and whether that is acceptable."""
         pairs: list[tuple[Array, Array]] = []
-        for feeds, wanted in self._cases:
+        for regime, wanted in self._cases:
             try:
-                pairs += zip(model.session.run(None, feeds, self._time_limit()), wanted, strict=True)
+                pairs += zip(model.session.run(None, regime.feeds, self._time_limit()), wanted, strict=True)
             except (BadValueError, CancelledError):  # Other results have led to other sizes, or to an endless loop.
                 return math.inf, False
         if any(got.shape != want.shape for got, want in pairs):
@@ -158,9 +157,9 @@ class ModelBenchmark:
         The turns come in as many equal blocks as there are `placements`, and the models move to new memory in between.
         """
 
-        def times(model: TimedModel, feeds: Mapping[str, Array]) -> Times:
+        def times(model: TimedModel, regime: Regime) -> Times:
             time.sleep(self._settle_s)
-            return model.run_warm(feeds)
+            return model.run_warm(regime)
 
         numbers = count()
 
@@ -168,7 +167,7 @@ class ModelBenchmark:
             """Return a turn for each set of inputs."""
             first = next(numbers)
             order = [(first + n) % len(models) for n in range(len(models))]
-            turns = [{n: times(models[n], feeds) for n in order} for feeds, _ in self._cases]
+            turns = [{n: times(models[n], regime) for n in order} for regime, _ in self._cases]
             return [[turn[n] for n in range(len(models))] for turn in turns]
 
         blocks: list[list[list[Turn]]] = []

@@ -13,7 +13,7 @@ from statistics import geometric_mean, median
 from typing import TypeAlias
 
 from burnish.backends.partition import Part, Veto
-from burnish.compiler.assemble.steps import Scheduler
+from burnish.compiler.assemble.sharing import Scheduler
 from burnish.compiler.ir.graph import Origin
 from burnish.compiler.ir.program import Call, Program
 from burnish.errors import OptionError

@@ -1,7 +1,7 @@
 """Validates tuned schedules: the tuned model is checked and timed as a whole, against the untuned one."""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean, median
 
@@ -23,6 +23,7 @@ class ModelValidation:
     losers: Collection[str]  # the `Work.text` of each kernel that goes back to its default schedule
     library_bytes: int  # with the losers reverted
     interval: tuple[float, float] | None = None  # in which later measurements of `speedup` should fall
+    by_inputs: Sequence[float] = ()  # the speed-up on each of the benchmark's sets of inputs
 
 
 def validate_schedules(
@@ -64,18 +65,19 @@ def validate_schedules(
     count = len(timings[0])
     length = max(count // PLACEMENTS, 1)
     by_inputs = list(zip(*(held_out_speedups(start, start + length) for start in range(0, count, length)), strict=True))
-    speedup = geometric_mean(map(geometric_mean, by_inputs))
+    speedups = list(map(geometric_mean, by_inputs))
+    speedup = geometric_mean(speedups)
     lows, highs = zip(*map(prediction_interval, by_inputs), strict=True)
     interval = min(lows), max(highs)
     if speedup <= (PROVEN_LOSS if proven else 1):
-        return ModelValidation(error, speedup, False, works, untuned.library_bytes, interval)
+        return ModelValidation(error, speedup, False, works, untuned.library_bytes, interval, speedups)
     losers = [work for work in works if loses(work, timings)]
     size = (
         untuned.library_bytes
         if len(losers) == len(works)
         else tuned.library_bytes - sum(map(growth.__getitem__, losers))
     )
-    return ModelValidation(error, speedup, True, losers, size, interval)
+    return ModelValidation(error, speedup, True, losers, size, interval, speedups)
 
 
 def _speedup(timings: Timings, names: Collection[str], reverted: Collection[str] = (), price: float = 0) -> float:

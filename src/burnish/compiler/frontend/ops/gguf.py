@@ -17,7 +17,7 @@ from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.ops.strips import codebook_entry
 from burnish.compiler.ir.expr import Expr, Operand, Tensor, cast, op, select, value_of
 from burnish.compiler.ir.index import Index
-from burnish.compiler.ir.scalars import FLOAT16, FLOAT32, INT8, INT16, INT32
+from burnish.compiler.ir.scalars import FLOAT16, FLOAT32, INT8, INT16, INT32, Array
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,11 +25,11 @@ class Block:
     """Reads the little-endian fields of one block, as int32 or float32."""
 
     node: Context
-    payload: Tensor
-    start: Index
+    byte: Callable[[Index], Expr]  # by its offset in the block
+    grids: Callable[[str], Tensor]  # the constants of `grid_rows`
 
     def integer(self, offset: Index, size: int = 1) -> Expr:
-        low = cast(self.payload[self.start + offset], INT32)
+        low = cast(self.byte(offset), INT32)
         return low if size == 1 else _joined(low, self.integer(offset + 1, size - 1), 8)
 
     def half(self, offset: Index) -> Expr:
@@ -42,10 +42,8 @@ class Block:
 
     def grid(self, name: str, row: Expr, j: Index, is_negative: Expr) -> Expr:
         """The code of element `j`, from its row of one of the IQ grids."""
-        width, _, bits, digits = _grid(name)
-        entries = unpacked(np.frombuffer(bytes.fromhex(digits), np.uint8), bits).reshape(-1, width)
-        entry = self.node.builder.constant(entries)[self.node.lookup(row, len(entries)), j % width]
-        return _joined(cast(entry, INT32), is_negative, 3)
+        rows, width = self.grids(name), _grid(name)[0]
+        return _joined(_bits(rows[self.node.lookup(row, rows.shape[0])], j % width * 3, 3), is_negative, 3)
 
 
 class Parts(NamedTuple):
@@ -58,7 +56,6 @@ class Format(NamedTuple):
     elements: int  # in a block
     size: int  # of a block, in bytes
     group: int  # so many elements in a row share their scale and offset
-    bits: int  # 2, 4 or 8, which hold any code
     decode: Callable[[Block, Index], Parts]
     zero: int = 0
     codebook: Callable[[], Sequence[float]] = tuple
@@ -91,6 +88,13 @@ def _grid(name: str) -> tuple[int, tuple[int, ...], int, str]:
     from onnx.reference.ops._gguf_codebooks import CODEBOOKS
 
     return CODEBOOKS[f"{name}_grid"]
+
+
+def grid_rows(name: str) -> Array:
+    """Each row of a grid as one word with 3 bits for an entry, so that its elements share one lookup."""
+    width, _, bits, digits = _grid(name)
+    entries = unpacked(np.frombuffer(bytes.fromhex(digits), np.uint8), bits).reshape(-1, width)
+    return np.asarray(entries @ 8 ** np.arange(width), np.int32)
 
 
 def _grid_values(name: str) -> Any:
@@ -278,31 +282,31 @@ def _iq1_m(b: Block, j: Index) -> Parts:
 
 
 FORMATS = {
-    "gguf:q1_0": Format(128, 18, 128, 2, partial(_plain, bits=1), codebook=lambda: (-1, 1, 0, 0)),
-    "gguf:q2_0": Format(64, 18, 64, 2, partial(_plain, bits=2), zero=1),
-    "gguf:q4_0": Format(32, 18, 32, 4, partial(_plain, bits=4, width=16), zero=8),
-    "gguf:q4_1": Format(32, 20, 32, 4, _q4_1),
-    "gguf:q5_0": Format(32, 22, 32, 8, _q5_0, zero=16),
-    "gguf:q5_1": Format(32, 24, 32, 8, _q5_1),
-    "gguf:q8_0": Format(32, 34, 32, 8, partial(_q8, first=2), zero=128),
-    "gguf:q8_1": Format(32, 36, 32, 8, partial(_q8, first=4), zero=128),
-    "gguf:q2_k": Format(256, 84, 16, 2, _q2_k),
-    "gguf:q3_k": Format(256, 110, 16, 4, _q3_k, zero=4),
-    "gguf:q4_k": Format(256, 144, 32, 4, _q4_k),
-    "gguf:q5_k": Format(256, 176, 32, 8, _q5_k),
-    "gguf:q6_k": Format(256, 210, 16, 8, _q6_k, zero=32),
-    "gguf:q8_k": Format(256, 292, 256, 8, _q8_k, zero=128),
-    "gguf:tq1_0": Format(256, 54, 256, 2, _tq1_0, zero=1),
-    "gguf:tq2_0": Format(256, 66, 256, 2, _tq2_0, zero=1),
-    "gguf:mxfp4": Format(32, 17, 32, 4, _mxfp4, codebook=_doubled_float4),
-    "gguf:nvfp4": Format(64, 36, 16, 4, _nvfp4, codebook=_doubled_float4),
-    "gguf:iq4_nl": Format(32, 18, 32, 4, partial(_plain, bits=4, width=16), codebook=_nonlinear),
-    "gguf:iq4_xs": Format(256, 136, 32, 4, _iq4_xs, codebook=_nonlinear),
-    "gguf:iq3_xxs": Format(256, 98, 32, 4, _iq3_xxs, codebook=partial(_signed_grid, "iq3xxs")),
-    "gguf:iq3_s": Format(256, 110, 32, 4, _iq3_s, codebook=partial(_signed_grid, "iq3s")),
-    "gguf:iq2_xxs": Format(256, 66, 32, 4, _iq2_xxs, codebook=partial(_signed_grid, "iq2xxs")),
-    "gguf:iq2_xs": Format(256, 74, 16, 4, _iq2_xs, codebook=partial(_signed_grid, "iq2xs")),
-    "gguf:iq2_s": Format(256, 82, 16, 4, _iq2_s, codebook=partial(_signed_grid, "iq2s")),
-    "gguf:iq1_s": Format(256, 50, 32, 4, _iq1_s, codebook=_shifted_grid),
-    "gguf:iq1_m": Format(256, 56, 16, 4, _iq1_m, codebook=_shifted_grid),
+    "gguf:q1_0": Format(128, 18, 128, partial(_plain, bits=1), codebook=lambda: (-1, 1, 0, 0)),
+    "gguf:q2_0": Format(64, 18, 64, partial(_plain, bits=2), zero=1),
+    "gguf:q4_0": Format(32, 18, 32, partial(_plain, bits=4, width=16), zero=8),
+    "gguf:q4_1": Format(32, 20, 32, _q4_1),
+    "gguf:q5_0": Format(32, 22, 32, _q5_0, zero=16),
+    "gguf:q5_1": Format(32, 24, 32, _q5_1),
+    "gguf:q8_0": Format(32, 34, 32, partial(_q8, first=2), zero=128),
+    "gguf:q8_1": Format(32, 36, 32, partial(_q8, first=4), zero=128),
+    "gguf:q2_k": Format(256, 84, 16, _q2_k),
+    "gguf:q3_k": Format(256, 110, 16, _q3_k, zero=4),
+    "gguf:q4_k": Format(256, 144, 32, _q4_k),
+    "gguf:q5_k": Format(256, 176, 32, _q5_k),
+    "gguf:q6_k": Format(256, 210, 16, _q6_k, zero=32),
+    "gguf:q8_k": Format(256, 292, 256, _q8_k, zero=128),
+    "gguf:tq1_0": Format(256, 54, 256, _tq1_0, zero=1),
+    "gguf:tq2_0": Format(256, 66, 256, _tq2_0, zero=1),
+    "gguf:mxfp4": Format(32, 17, 32, _mxfp4, codebook=_doubled_float4),
+    "gguf:nvfp4": Format(64, 36, 16, _nvfp4, codebook=_doubled_float4),
+    "gguf:iq4_nl": Format(32, 18, 32, partial(_plain, bits=4, width=16), codebook=_nonlinear),
+    "gguf:iq4_xs": Format(256, 136, 32, _iq4_xs, codebook=_nonlinear),
+    "gguf:iq3_xxs": Format(256, 98, 32, _iq3_xxs, codebook=partial(_signed_grid, "iq3xxs")),
+    "gguf:iq3_s": Format(256, 110, 32, _iq3_s, codebook=partial(_signed_grid, "iq3s")),
+    "gguf:iq2_xxs": Format(256, 66, 32, _iq2_xxs, codebook=partial(_signed_grid, "iq2xxs")),
+    "gguf:iq2_xs": Format(256, 74, 16, _iq2_xs, codebook=partial(_signed_grid, "iq2xs")),
+    "gguf:iq2_s": Format(256, 82, 16, _iq2_s, codebook=partial(_signed_grid, "iq2s")),
+    "gguf:iq1_s": Format(256, 50, 32, _iq1_s, codebook=_shifted_grid),
+    "gguf:iq1_m": Format(256, 56, 16, _iq1_m, codebook=_shifted_grid),
 }

@@ -2,28 +2,35 @@
 
 from collections.abc import Callable, Sequence
 
-from burnish.compiler.frontend.blocked import STRIP, Strips
+from burnish.compiler.frontend.blocked import RUN, PackedStrips, Strips
 from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.ops.views import padded, reshaped
-from burnish.compiler.ir.expr import Expr, Tensor, cast, const, op, reduce, select, value_of
+from burnish.compiler.ir.expr import Expr, Tensor, cast, combined, const, op, reduce, select, value_of
 from burnish.compiler.ir.graph import Stage, axes_for
 from burnish.compiler.ir.index import Index, Shape, nominal
+from burnish.compiler.ir.program import STRIP
 from burnish.compiler.ir.scalars import FLOAT32, INT8, INT32
 
 _LARGEST_ACTIVATION = 127
+_CHAIN = 8  # FMAs that wait for each other
 
 
-def strips_of(node: Context, matrix: Tensor, depth_axis: int) -> Strips | None:
+def strips_of(node: Context, matrix: Tensor, depth_axis: int) -> Strips | PackedStrips | None:
     """The strips behind a dequantised matrix, if it is blocked along that axis."""
     if (weights := node.builder.blocked.get(matrix, {}).get(depth_axis)) is None:
         return None
     if weights not in node.builder.strips:
-        node.builder.strips[weights] = Strips.of(weights(), node.builder.constant)
+        made = weights()
+        node.builder.strips[weights] = (
+            made if isinstance(made, PackedStrips) else Strips.of(made, node.builder.constant)
+        )
     return node.builder.strips[weights]
 
 
-def weight(strips: Strips, column: Index, k: Index) -> Expr:
+def weight(strips: Strips | PackedStrips, column: Index, k: Index) -> Expr:
     """One dequantised weight."""
+    if isinstance(strips, PackedStrips):
+        return strips.weight(column, k)
     place = k % strips.word_steps
     shift = cast(value_of(place % 4 * 8 + place // 4 * strips.bits), INT32)
     code = op("and", op("shr", _word(strips, column, k // strips.word_steps), shift), 2**strips.bits - 1)
@@ -39,8 +46,10 @@ def codebook_entry(codebook: Sequence[float], code: Expr) -> Expr:
     return values[0]
 
 
-def float_product(node: Context, a: Tensor, strips: Strips) -> Tensor:
+def float_product(node: Context, a: Tensor, strips: Strips | PackedStrips) -> Tensor:
     """Multiply by the dequantised weights, one word at a time."""
+    if isinstance(strips, PackedStrips):
+        return _packed_product(node, a, strips)
     a, steps = _padded_depth(node, a, strips), strips.word_steps
 
     def term(i: Shape, word: Index) -> Expr:
@@ -53,7 +62,23 @@ def float_product(node: Context, a: Tensor, strips: Strips) -> Tensor:
         assert total is not None
         return total * _of_block(strips, strips.scales, column, first)
 
-    return _product(node, a, strips, strips.depth // steps, term)
+    return _product(node, a, strips.columns, strips.depth // steps, term)
+
+
+def _packed_product(node: Context, a: Tensor, strips: PackedStrips) -> Tensor:
+    """Take a run at a time, whose weights share the decoding of their scales."""
+
+    def chain(i: Shape, first: Index) -> Expr:
+        *row, column = i
+        total = a[(*row, first)] * strips.weight(column, first)
+        for k in (first + step for step in range(1, _CHAIN)):
+            total = op("fma", a[(*row, k)], strips.weight(column, k), total)
+        return total
+
+    def term(i: Shape, number: Index) -> Expr:
+        return combined("add", (chain(i, number * RUN + step) for step in range(0, RUN, _CHAIN)))
+
+    return _product(node, a, strips.columns, strips.depth // RUN, term)
 
 
 def integer_product(node: Context, a: Tensor, strips: Strips) -> Tensor:
@@ -95,12 +120,12 @@ def integer_product(node: Context, a: Tensor, strips: Strips) -> Tensor:
             offset = offset * _of_block(strips, strips.zeros, column, first)
         return op("fma", cast(total, FLOAT32), largest[here], offset) * _of_block(strips, strips.scales, column, first)
 
-    totals = _product(node, a, strips, strips.depth // run, term)
+    totals = _product(node, a, strips.columns, strips.depth // run, term)
     return node.compute(totals.shape, lambda i: totals[i] * (1 / _LARGEST_ACTIVATION))
 
 
-def _product(node: Context, a: Tensor, strips: Strips, count: int, term: Callable[[Shape, Index], Expr]) -> Tensor:
-    output = node.new_tensor((*a.shape[:-1], strips.columns), FLOAT32)
+def _product(node: Context, a: Tensor, columns: int, count: int, term: Callable[[Shape, Index], Expr]) -> Tensor:
+    output = node.new_tensor((*a.shape[:-1], columns), FLOAT32)
     (axes, i), (inner, (step,)) = axes_for(output.shape), axes_for([count], "r")
     stage = Stage(output, axes, i, reduce("add", inner, term(i, step)), "strips" if inner else "map", (node.origin,))
     return node.builder.add(output, [stage])

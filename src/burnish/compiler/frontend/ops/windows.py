@@ -17,6 +17,7 @@ from burnish.compiler.ir.index import Index, Shape, ceil_div, maximum, minimum, 
 from burnish.compiler.ir.scalars import INT8, INT32, UINT8
 
 # With this many output pixels, Winograd's method in float32 beats the direct sum in bfloat16, so float32 is kept.
+# With AMX the direct sum in bfloat16 is faster at every size.
 FEWEST_WINOGRAD_POSITIONS = 100
 
 
@@ -110,7 +111,7 @@ def require_groups(node: Context, x: Tensor, weights: Tensor) -> int:
 def convolved(node: Context, x: Tensor, weights: Tensor, window: Window, fill: Operand = 0) -> Tensor:
     groups = require_groups(node, x, weights)
     filters, depth = weights.shape[:2]
-    is_for_winograd = set(window.strides) == {1} and product(window.kernel) != 1
+    is_for_winograd = set(window.strides) == {1} and product(window.kernel) != 1 and not node.builder.has_amx
     if not is_for_winograd or nominal(product(window.positions)) < FEWEST_WINOGRAD_POSITIONS:
         x, weights = rounded_operands(node, x, weights, depth)
     source = window.pad(node, x, fill)

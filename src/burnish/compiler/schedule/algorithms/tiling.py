@@ -68,6 +68,8 @@ def cut(alignment: Alignment, most_rows: int, fewest_tiles: int = 1) -> Tiles:
         wanted = ceil_div(fewest_tiles, maximum(product(extents(outer)), 1))
         work, all_rows = sum(nominal(stage.points) for stage in alignment.stages), product(extents((*outer, rows[-1])))
         fewest_rows = -(-SMALLEST_TILE_WORK * nominal(all_rows) // max(work, 1))
+        # Give each thread equally many tiles, unless there is only one. By default `wanted` is twice the threads.
+        tile_count += minimum(-tile_count % ceil_div(wanted, 2), maximum(tile_count - 1, 0))
         tile_count = maximum(tile_count, minimum(wanted, rows[-1].extent // max(fewest_rows, 1)))
     grid = (*extents(outer), tile_count)
     task = Var(product(grid), "task")
@@ -89,7 +91,7 @@ def cut(alignment: Alignment, most_rows: int, fewest_tiles: int = 1) -> Tiles:
     for stage, link, row, limit, (start, _) in zip(
         alignment.stages, alignment.links, rows, limits, windows, strict=False
     ):
-        buffer = Tensor(stage.output.name, (limit * link.size,), stage.output.dtype, "scratch")
+        buffer = Tensor(stage.output.name, (minimum(limit, row.extent) * link.size,), stage.output.dtype, "scratch")
         buffers[stage.output] = buffer, (flatten(place, extents(outer)) * row.extent + start) * link.size
 
     def buffered(node: object) -> Load | None:

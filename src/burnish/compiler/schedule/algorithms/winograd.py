@@ -48,6 +48,7 @@ TILE_SIZES = (2, 4, 6)
 
 WEIGHT_BYTES_PER_CYCLE = 3  # that one core gets from main memory
 TRANSFORM_CYCLES = 3  # for each vector of a patch or of its products, and each axis
+DOWNLOAD_CYCLES = 2  # that a run must save for each byte that it adds to a web page's download
 LEAST_GAIN = 1.2  # the estimated speed-up over the direct sum at which the method becomes the default
 
 _FILTERS_AT_ONCE = 1024  # that are transformed together, so that their float64 values stay in the cache
@@ -67,11 +68,17 @@ def tilings(conv: Convolution) -> dict[int, tuple[MinimalFilter, ...]]:
 def best_tile(conv: Convolution, target: Target) -> int:
     """Return the tile size that is estimated to be fastest, or 0 for the direct sum.
 
-    Larger tiles need fewer multiplications but have larger weights, so memory bandwidth may limit them.
+    Larger tiles need fewer multiplications but have larger weights, so memory bandwidth may limit them. WebAssembly
+    is also charged for downloading those.
     """
-    lanes = target.lanes(FLOAT32.itemsize) // (2 if target.splits_vectors else 1)  # that a unit computes in a cycle
+    # The lanes that a unit computes in a cycle. Variants share one choice, which is made for a CPU in their middle.
+    rates = [each.lanes(FLOAT32.itemsize) // (2 if each.splits_vectors else 1) for each in target.variants or [target]]
+    lanes = math.isqrt(min(rates) * max(rates))
     channels, columns = nominal(conv.channel.extent), nominal(conv.column.extent)
     images = nominal(product(extents(conv.batch)), unknown=1)
+
+    taps = math.prod(slide.taps for slide in conv.slides)
+    download_cycles = DOWNLOAD_CYCLES * FLOAT32.itemsize * channels * columns if target.architecture == "wasm32" else 0
 
     def product_cycles(count: int, rows: int) -> float:
         return count * channels * columns * max(rows / (2 * lanes), FLOAT32.itemsize / WEIGHT_BYTES_PER_CYCLE)
@@ -79,12 +86,13 @@ def best_tile(conv: Convolution, target: Target) -> int:
     def cycles(size: int) -> float:
         if size == 0:
             pixels = images * math.prod(map(_typical_extent, conv.slides))
-            return product_cycles(math.prod(slide.taps for slide in conv.slides), pixels) / LEAST_GAIN
+            return product_cycles(taps, pixels) / LEAST_GAIN
         filters = tilings(conv)[size]
         tiles = images * math.prod(-(-_typical_extent(s) // (size * s.dilation)) * s.dilation for s in conv.slides)
         points, vectors = math.prod(each.span for each in filters), -(-channels // lanes) + -(-columns // lanes)
         transforms = tiles * points * vectors * TRANSFORM_CYCLES * len(filters)
-        return product_cycles(points * math.prod(each.segments for each in filters), tiles) + transforms
+        matrices = points * math.prod(each.segments for each in filters)
+        return product_cycles(matrices, tiles) + transforms + (matrices - taps) * download_cycles
 
     return min((0, *tilings(conv)), key=cycles)
 

@@ -34,7 +34,8 @@ class Blocking:
         if schedule.panels > 1 and not isinstance(row_tasks, int):  # a run may have far fewer rows than is typical
             wanted = minimum(ceil_div(schedule.fewest_tasks, maximum(row_tasks, 1)), self.panel_count)
             self.panel_groups = maximum(self.panel_groups, wanted)
-        self.code = LoopBuilder([*extents(operands.batch), self.group_count, self.panel_groups, self.blocks_per_group])
+        grid = [*extents(operands.batch), self.group_count, self.panel_groups, self.blocks_per_group]
+        self.code = LoopBuilder(grid, "_amx" if schedule.amx else "")
         *batch, self.group, self.panel_group, self.block = self.code.place
         self.batch = dict(zip(operands.batch, batch, strict=True))
 

@@ -1,23 +1,27 @@
 """A contraction's schedule: its register tile and its cache blocks, with a default for each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from burnish.compiler.ir.expr import Load
 from burnish.compiler.ir.graph import Stage
 from burnish.compiler.ir.index import Index, ceil_div, extents, nominal, product, stride
+from burnish.compiler.ir.loops import AMX_SIDE
 from burnish.compiler.ir.node import find
+from burnish.compiler.schedule.contraction.amx import defaults as amx
+from burnish.compiler.schedule.contraction.amx.pieces import TILE_ROWS
 from burnish.compiler.schedule.contraction.operands import LONGEST_SEGMENT, Operands
 from burnish.compiler.schedule.contraction.pairing import PERIOD
 from burnish.compiler.schedule.contraction.segments import STEP_MULTIPLE, Segments
-from burnish.compiler.schedule.decisions import Decider, part_sizes
-from burnish.target import Target
+from burnish.compiler.schedule.decisions import Decider, following, part_sizes
+from burnish.target import CACHE_LINE_BYTES, Target
 
 FMA_IN_FLIGHT = 8  # two units with a latency of four cycles: a tile with fewer accumulators waits for them
 LOADS_PER_FMA = 0.9  # beyond this ratio the loads, and not the multiplications, limit the speed
 VECTORS = (1, 2, 3, 4, 6, 8)  # the widths that a tile may have
 MOST_ROWS = 6  # of a default tile, since each row may need a pointer register
 ROWS_PER_FETCH = 256  # that use a panel before the next is fetched, if the weights do not stay in the cache
+MOST_COLD_ROWS = 256  # with so few, even weights that fit in the cache are worth prefetching: other kernels evict them
 TASKS_PER_THREAD = 4
 LIGHT_EPILOGUE = 32  # nodes: a larger epilogue is a loop by default
 SEGMENTS = (128, 192, 256, 384, 512, 768, 1024)  # the lengths that a segment may have
@@ -40,14 +44,53 @@ class ContractionSchedule:
     panels: int = 1  # in one task
     pairing: bool = False  # whether Winograd's inner product is used
     fewest_tasks: int = 1  # a task takes fewer panels if a run with few rows would otherwise have fewer tasks than this
+    strip: int = 0  # the columns that constant weights are packed in; or 0 for a panel's
+    amx: bool = False  # whether the tile is in AMX's registers
+    for_few_rows: "tuple[int, ContractionSchedule] | None" = None  # (count, schedule for a run with fewer rows)
 
 
 def decide(stage: Stage, target: Target, decider: Decider) -> ContractionSchedule:
+    if amx.can_run(stage, target) and decider.flag("amx", amx.pays(stage, Operands.of(stage).sizes[1], target)):
+        return _decide_for_amx(stage, target, decider)
+    return _decide_for_vectors(stage, target, decider)
+
+
+def _decide_for_amx(stage: Stage, target: Target, decider: Decider) -> ContractionSchedule:
+    operands = Operands.of(stage)
+    row_count, vectors = product(extents(operands.rows)), amx.tile_vectors(operands)
+    segment = 0
+    if operands.a.dtype.kind == "f" and isinstance(depth := product(extents(operands.depth)), int):
+        lengths = (length for length in SEGMENTS if length < depth)
+        segment = decider.among("segment", amx.best_segment(operands), (0, *lengths))
+    block_tiles, panels, _ = amx.best_task(operands, operands.sizes[1], segment, target)
+    strip, for_few_rows = strip_width(operands, target) or vectors * AMX_SIDE, None
+    if not isinstance(row_count, int):
+        plain = _decide_for_vectors(stage, target, Decider(following({"lanes": AMX_SIDE})))
+        for_few_rows = amx.fewest_rows(stage, target), replace(plain, strip=strip)
+    return ContractionSchedule(
+        lanes=AMX_SIDE,
+        vectors=vectors,
+        rows=TILE_ROWS,
+        block_tiles=decider.part("block_tiles", block_tiles, ceil_div(row_count, TILE_ROWS)),
+        group_blocks=1,
+        unroll=1,
+        prefetch=operands.is_packed and decider.flag("prefetch", True),
+        loop_epilogue=True,
+        segment=segment,
+        panels=decider.part("panels", panels, -(-operands.sizes[2] // (vectors * AMX_SIDE))),
+        fewest_tasks=target.threads,
+        strip=strip,
+        amx=True,
+        for_few_rows=for_few_rows,
+    )
+
+
+def _decide_for_vectors(stage: Stage, target: Target, decider: Decider) -> ContractionSchedule:
     operands = Operands.of(stage)
     row_count, (batch, m, n, k) = product(extents(operands.rows)), operands.sizes
     lanes = _decide_lanes(operands, target, decider)
     # Only measuring can tell: it gains with the core to itself, and loses beside a busy hyperthread.
-    pairing = _can_pair(stage, operands, lanes) and decider.flag("pairing", False)
+    pairing = _can_pair(stage, operands, lanes) and not target.shares_weights and decider.flag("pairing", False)
     rows, vectors = _decide_tile(row_count, m, n, lanes, pairing, target, decider)
     width, tiles = vectors * lanes, -(-m // rows)
     panel_count = -(-n // width)
@@ -61,7 +104,7 @@ def decide(stage: Stage, target: Target, decider: Decider) -> ContractionSchedul
     may_take_panels = pairing or segment > 0
     if may_take_panels:
         block_tiles = min(target.l2_bytes * 3 // 8 // tile_bytes, ROWS_PER_FETCH // rows)
-    elif weights_stay:
+    elif weights_stay and not operands.widens:  # each task widens its panel, which needs many rows to pay
         block_tiles = min(target.l1_bytes // 2 // tile_bytes, 8)
     else:
         block_tiles = target.l2_bytes // 2 // tile_bytes
@@ -82,10 +125,13 @@ def decide(stage: Stage, target: Target, decider: Decider) -> ContractionSchedul
     if target.threads > 1 and _is_too_small_to_share(operands):
         may_take_panels, panels = True, panel_count
     block_tiles = decider.part("block_tiles", block_tiles, ceil_div(row_count, rows))
-    group_blocks = 1 if weights_stay or not operands.is_packed else int(1.5 * ROWS_PER_FETCH // (rows * block_tiles))
+    is_streamed = operands.is_packed or (operands.is_in_strips and not segment)  # so the next panel follows this one
+    group_blocks = 1 if weights_stay or not is_streamed else int(1.5 * ROWS_PER_FETCH // (rows * block_tiles))
 
     # LLVM interleaves the steps of longer integer sums, and of any on Arm, and then runs out of registers.
     unroll = 4 if operands.a.dtype.kind == "f" and target.has_memory_operands else 2
+    if target.architecture == "wasm32":  # V8 does all of an iteration's loads first, and unrolls the loop itself
+        unroll = 1
     steps = nominal(operands.merged_depth[1][-1].extent)
     unrolls = () if pairing else (count for count in (1, 2, 4, 8) if count == 4 or 2 * count <= steps)
     return ContractionSchedule(
@@ -95,13 +141,19 @@ def decide(stage: Stage, target: Target, decider: Decider) -> ContractionSchedul
         block_tiles=block_tiles,
         group_blocks=decider.part("group_blocks", group_blocks, ceil_div(row_count, rows * block_tiles)),
         unroll=decider.among("unroll", unroll, unrolls),
-        prefetch=operands.is_packed and decider.flag("prefetch", not weights_stay and tiles > 1),
+        prefetch=is_streamed and decider.flag("prefetch", tiles > 1 and (not weights_stay or m <= MOST_COLD_ROWS)),
         loop_epilogue=decider.flag("loop_epilogue", len(stage.body.descendants) >= LIGHT_EPILOGUE),
         segment=segment,
         panels=decider.part("panels", panels, panel_count) if may_take_panels else 1,
         pairing=pairing,
         fewest_tasks=1 if target.threads == 1 else target.threads * (1 if pairing else TASKS_PER_THREAD),
+        strip=strip_width(operands, target),
     )
+
+
+def strip_width(operands: Operands, target: Target) -> int:
+    """Variants have tiles of different widths. They share strips that are as wide as the widest vector of any CPU."""
+    return CACHE_LINE_BYTES // operands.a.dtype.itemsize if target.shares_weights else 0
 
 
 def _is_too_small_to_share(operands: Operands) -> bool:
@@ -161,8 +213,8 @@ def _decide_tile(
 def _fits(rows: int, vectors: int, pairing: bool, target: Target) -> bool:
     """Whether the registers hold the accumulators, one row of the panel, and the elements of `a` that are in use.
 
-    That is one element on x86. On Arm LLVM loads two steps' elements at once, and so holds one for every row. A pair of
-    steps needs two rows of the panel, two elements and two sums.
+    That is one element on x86. On Arm LLVM loads two steps' elements at once, and so holds one for every row, as V8
+    does for WebAssembly. A pair of steps needs two rows of the panel, two elements and two sums.
     """
     if pairing:
         return (rows + 2) * vectors + 4 <= target.registers

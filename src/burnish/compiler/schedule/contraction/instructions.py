@@ -28,6 +28,7 @@ def for_target(stages: Sequence[Stage], target: Target) -> tuple[tuple[Stage, ..
     """Rewrite each product of uint8 and int8 for the best instruction that the target has. The sums stay exact.
 
     Without one for these types, `a` is made signed for Arm's `sdot`, or else both operands are widened to int16.
+    Weights that other variants share stay bytes, and are widened as they are read.
     """
     done: list[Stage] = []
     recipes: dict[Tensor, Recipe] = {}
@@ -43,7 +44,8 @@ def for_target(stages: Sequence[Stage], target: Target) -> tuple[tuple[Stage, ..
                 signed = _converted(done, stage, lambda x: cast(op("xor", x, _SIGN_BIT), INT8))
                 stage = _with_sum(stage, signed, b, offsets[(flatten(sums.axes, sums.shape),)])
             elif must_convert:
-                stage = _with_sum(stage, _converted(done, stage, lambda x: cast(x, INT16)), cast(b, INT16))
+                wide = _converted(done, stage, lambda x: cast(x, INT16))
+                stage = _with_sum(stage, wide, b if is_usual and target.shares_weights else cast(b, INT16))
         done.append(stage)
     return tuple(done), recipes
 

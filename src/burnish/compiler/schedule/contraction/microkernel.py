@@ -8,21 +8,16 @@ from burnish.compiler.ir.expr import FALSE, Expr, const
 from burnish.compiler.ir.index import Index, Var, extents, flatten, nominal, nonnegative
 from burnish.compiler.ir.loops import Local, Prefetch
 from burnish.compiler.ir.node import substitute
+from burnish.compiler.schedule.builder import lane_of
 from burnish.compiler.schedule.contraction.blocking import Blocking
 from burnish.compiler.schedule.contraction.pairing import PERIOD, ScaledRows, add_pair
-from burnish.compiler.schedule.contraction.panels import Panel
+from burnish.compiler.schedule.contraction.panels import Lookahead, Panel
 from burnish.compiler.schedule.contraction.segments import Segment
 from burnish.target import CACHE_LINE_BYTES
 
+STEPS_AHEAD = 32  # how far a low tile prefetches a `b` that it reads in place, such as a cache's values
+
 Sums: TypeAlias = list[list[Local]]  # a tile's accumulators, by row and then by vector
-
-
-@dataclass(frozen=True, slots=True)
-class Lookahead:
-    """A tile's share of the weights that come next, to prefetch: from `start`, `pace` elements for each step."""
-
-    start: Index
-    pace: Index
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +27,7 @@ class Microkernel:
     task: Blocking
     panel: Panel
     segment: Segment
-    ahead: Lookahead
+    ahead: Lookahead | None
 
     def multiply(self, rows: Sequence[dict[Var, Index]], unroll: int) -> Sums:
         """Read `a` where it lies. `rows` has the values of the axes in each row."""
@@ -83,8 +78,8 @@ class Microkernel:
         return [[task.code.local(zero, task.schedule.lanes) for _ in task.vectors] for _ in range(height)]
 
     def _panel_row(self, number: Index) -> list[Local]:
-        start = self.panel.start + number * self.panel.stride
-        return [self.task.code.local(self.panel.tensor[start + columns]) for columns in self.task.vectors]
+        panel, lane = self.panel, lane_of(self.task.schedule.lanes)
+        return [self.task.code.local(panel.tensor[start + number * panel.stride + lane]) for start in panel.starts]
 
     def _step(self, sums: Sums, place: Index, elements: Sequence[Expr]) -> None:
         """Add the products at one `place` of the segment. `elements` has that of `a` for each row."""
@@ -106,13 +101,22 @@ class Microkernel:
 
     def _prefetch(self, place: Index, steps: int, height: int) -> None:
         """Prefetch the cache lines that are due during so many `steps` from `place`."""
-        task, pace = self.task, self.ahead.pace
-        if not task.schedule.prefetch or self.panel.tensor.role != "constant":
+        task, ahead = self.task, self.ahead
+        if self.panel.tensor.role == "variable" and task.schedule.lanes > 1 and height < task.schedule.rows:
+            self._prefetch_in_place(place + STEPS_AHEAD, steps)
+        if ahead is None:
             return
+        pace = ahead.pace
         if not isinstance(pace, int) and 2 * height < task.schedule.rows:
             return  # So low a tile is the only one. It streams the panel, and a second stream would slow that down.
         if not isinstance(pace, int):
             # The row count is free. A low tile occurs only if there are few tiles, so it prefetches all of the panel.
-            pace = task.width if height < task.schedule.rows - 1 else 1
-        for line in range(0, pace * steps, CACHE_LINE_BYTES // self.panel.tensor.dtype.itemsize):
-            task.code.add(Prefetch(self.panel.tensor, self.ahead.start + place * self.ahead.pace + line))
+            pace = ahead.whole_pace if height < task.schedule.rows - 1 else 1
+        for line in range(0, pace * steps, CACHE_LINE_BYTES // ahead.tensor.dtype.itemsize):
+            task.code.add(Prefetch(ahead.tensor, ahead.start + place * ahead.pace + line))
+
+    def _prefetch_in_place(self, place: Index, steps: int) -> None:
+        panel, vector_bytes = self.panel, self.task.schedule.lanes * self.panel.tensor.dtype.itemsize
+        for step in range(steps):
+            for start in panel.starts[:: max(CACHE_LINE_BYTES // vector_bytes, 1)]:
+                self.task.code.add(Prefetch(panel.tensor, start + (self.segment.first + place + step) * panel.stride))

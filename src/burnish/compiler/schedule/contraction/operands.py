@@ -6,11 +6,12 @@ from typing import Self
 
 from burnish.compiler.graph.axes import dense_stage, merge_axes
 from burnish.compiler.graph.families import contraction_operands, unconverted
-from burnish.compiler.ir.expr import Expr, Lookup, Reduce, Tensor, cast, guard, inside, op
+from burnish.compiler.ir.expr import Expr, Load, Lookup, Reduce, Tensor, cast, guard, inside, op
 from burnish.compiler.ir.graph import Stage
 from burnish.compiler.ir.index import Index, Symbol, Var, ceil_div, extents, minimum, nominal, nonnegative, product
 from burnish.compiler.ir.node import contains, find, substitute
-from burnish.compiler.ir.scalars import BFLOAT16, FLOAT32, INT16, INT32
+from burnish.compiler.ir.program import STRIP
+from burnish.compiler.ir.scalars import BFLOAT16, FLOAT32, INT8, INT16, INT32
 from burnish.compiler.schedule.builder import LONGEST_FLOAT32_SUM
 from burnish.compiler.schedule.contraction.instructions import DOT_PRODUCTS
 
@@ -29,6 +30,7 @@ class Operands:
     depth: tuple[Var, ...]
     may_pack: bool
     dot: str = ""  # the instruction, if `a` and `b` are words that each hold several steps along the depth
+    widens: bool = False  # whether a word of `b` has bytes for two words of `a`, which the depth's last axis numbers
 
     @classmethod
     @lru_cache(maxsize=1024)
@@ -40,11 +42,15 @@ class Operands:
         plain = cls(
             a, unconverted(b), batch, rows, column, stage.inner_axes, stage.may_pack
         )  # a narrow `b` is packed narrow
-        dot = DOT_PRODUCTS.get((unconverted(a).dtype, plain.b.dtype))
-        is_32_bits = a.dtype in (INT32, FLOAT32)
-        return plain.in_words(dot) if dot and is_32_bits and has_vectors else plain
+        if a.dtype not in (INT32, FLOAT32) or not has_vectors:
+            return plain
+        types = unconverted(a).dtype, plain.b.dtype
+        if types == (INT16, INT8):
+            operands = plain if plain.is_packed else replace(plain, b=cast(plain.b, INT16))
+            return operands.in_words("dot_i16", widens=plain.is_packed)
+        return plain.in_words(DOT_PRODUCTS[types]) if types in DOT_PRODUCTS else plain
 
-    def in_words(self, dot: str) -> Self:
+    def in_words(self, dot: str, *, widens: bool = False) -> Self:
         """Take as many steps along K at once as fit in 32 bits, for a dot-product instruction."""
         *outer, last = self.depth
         steps = INT32.itemsize // self.b.dtype.itemsize
@@ -55,15 +61,22 @@ class Operands:
         moves_back = self.a.dtype == INT32 and last.extent > steps
         first = minimum(steps * word, last.extent - steps) if moves_back else steps * word
 
-        def packed(operand: Expr, lowest: Index) -> Expr:
+        def packed(operand: Expr, lowest: Index, start: Index = 0) -> Expr:
             bits = cast(operand, INT16, keep_bits=True) if operand.dtype == BFLOAT16 else operand
-            places = [first + step for step in range(steps)]
+            places = [first + start + step for step in range(INT32.itemsize // operand.dtype.itemsize)]
             values = (cast(substitute(bits, {last: place}), INT32) for place in places)
             held = (inside(place - lowest, last.extent - lowest) for place in places)
-            return cast(op("pack", *map(guard, held, values, [0] * steps)), self.a.dtype, keep_bits=True)
+            return cast(op("pack", *map(guard, held, values, [0] * len(places))), self.a.dtype, keep_bits=True)
 
-        a, b = packed(unconverted(self.a), 0), packed(self.b, steps * word if moves_back else 0)
-        return replace(self, a=a, b=b, depth=(*outer, word), dot=dot)
+        halves = [Var(2, "half")] if widens else []
+        a = packed(unconverted(self.a), 0, 2 * halves[0] if widens else 0)
+        b = packed(self.b, steps * word if moves_back else 0)
+        return replace(self, a=a, b=b, depth=(*outer, word, *halves), dot=dot, widens=widens)
+
+    @property
+    def stored_depth(self) -> tuple[Var, ...]:
+        """The axes of the depth along which `b` changes."""
+        return self.depth[:-1] if self.widens else self.depth
 
     def added(self, a: Expr, b: Expr, total: Expr) -> Expr:
         """`total` plus the product of an element of `a` and one of `b`."""
@@ -92,9 +105,18 @@ class Operands:
         return tuple(max(nominal(product(extents(axes))), 1) for axes in groups)
 
     @cached_property
+    def is_in_strips(self) -> bool:
+        """Whether `b` is a constant that lies as [strip, K, 16] already, as a tied embedding does."""
+        b, (depth, *others), strips = self.b, self.depth, ceil_div(self.column.extent, STRIP)
+        if not isinstance(b, Load) or b.tensor.role != "constant" or others or self.may_pack:
+            return False
+        offset = (self.column // STRIP * depth.extent + depth) * STRIP + self.column % STRIP
+        return b.indices == (offset,) and nonnegative(b.tensor.size - strips * depth.extent * STRIP)
+
+    @cached_property
     def is_packed(self) -> bool:
         """Whether `b` can be packed at compile time, without repeating its elements."""
-        count = product(extents((*self.batch, *self.depth, self.column)))
+        count = product(extents((*self.batch, *self.stored_depth, self.column)))
         match find(Tensor, self.b):
             case [Tensor(role="constant") as tensor] if not contains((Symbol, Lookup), self.b, count):
                 return self.may_pack and nonnegative(tensor.size - count)

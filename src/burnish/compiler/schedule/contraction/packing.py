@@ -1,4 +1,4 @@
-"""Arranges a contraction's constant weights in panels, for the register tile that its schedule chose."""
+"""Arranges a contraction's constant weights in panels for its register tile, or in strips that suit any tile."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

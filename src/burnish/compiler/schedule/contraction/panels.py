@@ -1,14 +1,35 @@
-"""Gives a task its panels of the right operand: each is [*depth, width], with zeros beyond the last column."""
+"""Gives a task its panels of the right operand: each is [*depth, width], with zeros beyond the last column.
+
+Constant weights are packed in strips of columns, as [strip, *depth, column]. Usually a strip is a panel. But the
+variants of a library have tiles of different widths. They share strips, and a panel may be several or a part of one:
+
+    strips of 16:    | 0 | 1 | 2 | 3 | 4 | 5 |
+    panels of 48:    |     0     |     1     |
+    panels of 24:    |  0  |  1  |  2  |  3  |
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import gcd
 
-from burnish.compiler.ir.expr import TRUE, Expr, Load, Lookup, Tensor, guard, inside
+from burnish.compiler.ir.expr import TRUE, Expr, Load, Lookup, Tensor, guard, inside, op
 from burnish.compiler.ir.graph import Stage
-from burnish.compiler.ir.index import Index, Var, extents, flatten, nominal, product, stride, unflatten
+from burnish.compiler.ir.index import (
+    Index,
+    Var,
+    ceil_div,
+    extents,
+    flatten,
+    maximum,
+    minimum,
+    nominal,
+    product,
+    stride,
+    unflatten,
+)
 from burnish.compiler.ir.loops import Prefetch
 from burnish.compiler.ir.node import contains, find, substitute
-from burnish.compiler.ir.program import Recipe
+from burnish.compiler.ir.program import STRIP, Recipe
 from burnish.compiler.ir.scalars import FLOAT32
 from burnish.compiler.schedule.builder import lane_of, transposed
 from burnish.compiler.schedule.contraction.blocking import Blocking
@@ -22,11 +43,21 @@ LONGEST_STRIDE = 128  # elements: rows that lie further apart would use only a f
 @dataclass(frozen=True, slots=True)
 class Panel:
     tensor: Tensor
-    start: Index  # within `tensor`, of the first step of the whole depth
+    starts: tuple[Index, ...]  # within `tensor`, of each of a tile's vectors at the first step of the whole depth
     stride: int  # from one step to the next
     number: Index  # among all panels
     slot: Index  # among the task's
     is_full: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class Lookahead:
+    """A tile's share of the weights that come next, to prefetch: from `start`, `pace` elements for each step."""
+
+    tensor: Tensor
+    start: Index
+    pace: Index
+    whole_pace: int  # of a tile that shares with no other
 
 
 class Panels:
@@ -39,7 +70,8 @@ class Panels:
         if task.panel_groups * per_task != task.panel_count:
             self.first = task.first_panel(task.panel_group)
             self.count = task.code.let(task.first_panel(task.panel_group + 1) - self.first, per_task + 1)
-        self.packing = _packing(task, stage) if operands.is_packed else None
+        self.strip = task.schedule.strip or task.width
+        self.packing = _packing(task, stage, self.strip) if operands.is_packed else None
         self.recipes: dict[Tensor, Recipe] = {}  # for the constants that the task reads in place of `b`
         self.in_place = None if self.packing else _readable_in_place(task)
         if self.in_place is not None:
@@ -51,6 +83,14 @@ class Panels:
                 f"packed_for_{stage.output}", (product(self.packing.shape),), operands.b.dtype, "constant"
             )
             self.recipes[self.tensor] = self.packing
+        self.stored = self.tensor  # what is read from memory
+        if operands.widens:
+            self.tensor = task.code.scratch(task.segments.longest * task.width, operands.b.dtype)
+        self._strip_size = self.packing.shape[-2] * self.strip if self.packing else 0
+        self._steps_per_row = 2 if operands.widens else 1
+        # A whole panel is one run of memory, and a segment of it is one in each strip.
+        run_width = self.strip if task.segments.is_split and self.packing else task.width
+        self._runs, self._whole_pace = -(-task.width // run_width), run_width // self._steps_per_row
         if isinstance(self.packing, PairedPacking):
             squares = StepSquares(self.packing.tensor, self.packing)
             self._step_squares = Tensor(f"squares_for_{stage.output}", (product(squares.shape),), FLOAT32, "constant")
@@ -63,32 +103,96 @@ class Panels:
 
     def each(self, segment: Segment) -> Iterator[Panel]:
         """Write the loop over the task's panels."""
-        for slot in self.task.code.loop(self.task.schedule.panels, 0, self.count):
-            task, number = self.task, self.first + slot
-            start, step = self._start(slot) if self.packing else -segment.first * task.width, task.width
+        task = self.task
+        for slot in task.code.loop(task.schedule.panels, 0, self.count):
+            number, firsts = self.first + slot, range(0, task.width, task.schedule.lanes)
             if self.in_place is not None:
-                (offset,), (depth,) = self.in_place.indices, task.operands.depth
-                start = substitute(offset, task.batch | {depth: 0, task.operands.column: number * task.width})
-                step = nominal(stride(offset, depth) or 0)
-            panel = Panel(self.tensor, start, step, number, slot, self._is_full(slot))
-            if self.tensor.role == "scratch":
+                starts = tuple(self._offset(self.in_place, number * task.width + first) for first in firsts)
+                step = nominal(stride(self.in_place.indices[0], task.operands.depth[0]) or 0)
+            elif self.tensor.role == "constant":
+                starts, step = self._stored_starts(number), self.strip
+            else:
+                starts, step = tuple(first - segment.first * task.width for first in firsts), task.width
+            panel = Panel(self.tensor, starts, step, number, slot, self._is_full(slot))
+            if task.operands.widens:
+                self._widen(panel, segment)
+            elif self.tensor.role == "scratch":
                 self._pack(panel, segment)
             yield panel
 
-    def following(self, panel: Panel, segment: Segment) -> Index:
-        """Where the weights start that are used after this segment of this panel, by this task or the next."""
-        segments = self.task.segments
-        if not segments.is_split or self.packing is None:
-            return self._start(panel.slot + 1)
-        number, slot = segment.number + (panel.slot + 1) // self.count, (panel.slot + 1) % self.count
-        start = self._start(slot + number // segments.count * self.count)
-        return self.task.code.let(start + segments.first_of(number % segments.count) * self.task.width, 2**60)
+    def _stored_starts(self, number: Index) -> tuple[Index, ...]:
+        """Where each vector of a panel starts among the packed weights."""
+        task, strip, lanes = self.task, self.strip, self.task.schedule.lanes
+        together = gcd(task.width, strip)  # so many columns always lie in one strip
+        last = self._grid[-1] * strip - together
+        starts: list[Index] = []
+        for offset in range(0, task.width, together):
+            column = number * task.width + offset
+            # The last panel may reach beyond the last strip. It then reads other columns, whose sums are not stored.
+            overhangs = nominal(task.panel_count - 1) * task.width + offset > last
+            if overhangs or together < strip:
+                column = task.code.let(minimum(column, last) if overhangs else column, last + 1)
+                start = self._strip_start(column // strip) + column % strip
+                start = task.code.let(start, self.stored.size)
+            else:
+                start = self._strip_start(column // strip)
+            starts += [start + place for place in range(0, together, lanes)]
+        return tuple(starts)
 
-    def _start(self, slot: Index) -> Index:
+    def _offset(self, b: Load, column: Index) -> Index:
+        """Where a vector of columns starts in `b`. One beyond the last reads the last again, and is not stored."""
+        task, lanes = self.task, self.task.schedule.lanes
+        (depth,), extent = task.operands.depth, task.operands.column.extent
+        if extent % task.width != 0:
+            column = minimum(column, (extent - 1) // lanes * lanes)
+        offset = substitute(b.indices[0], task.batch | {depth: 0, task.operands.column: column})
+        return task.code.let(offset, b.tensor.size) if task.operands.is_in_strips else offset
+
+    @property
+    def _grid(self) -> tuple[int, ...]:
+        """The extents of the batch, and the number of strips."""
+        assert self.packing
+        return self.packing.shape[:-2]
+
+    def _strip_start(self, number: Index) -> Index:
+        return flatten((*self.task.batch.values(), number), self._grid) * self._strip_size
+
+    def _widen(self, panel: Panel, segment: Segment) -> None:
+        """Write the loop that widens one segment of a panel from bytes to int16, into the task's scratch memory."""
+        task, code, starts = self.task, self.task.code, self._stored_starts(panel.number)
+        lane = lane_of(task.schedule.lanes)
+        for word in code.loop(task.segments.longest // 2, 0, segment.length // 2):
+            for start, columns in zip(starts, task.vectors, strict=True):
+                words = code.local(self.stored[start + (segment.first // 2 + word) * self.strip + lane])
+                for half, name in enumerate(("widen_low", "widen_high")):
+                    code.store(self.tensor, (2 * word + half) * task.width + columns, op(name, words))
+
+    def following(self, panel: Panel, segment: Segment) -> Index:
+        """Where the weights start that are new after this segment of this panel, for this task or the next."""
+        task, segments, strip = self.task, self.task.segments, self.strip
         if self.packing is None:
-            return 0
-        *grid, rows, width = self.packing.shape
-        return flatten((*self.task.batch.values(), self.first + slot), grid) * rows * width
+            return (panel.number + 1) * task.width * task.depth
+        known = strip - gcd(task.width, strip)  # at most so many of a panel's columns came with the one before
+        if not segments.is_split:
+            return self._strip_start(0) + ((panel.number + 1) * task.width + known) * (self._strip_size // strip)
+        number, slot = segment.number + (panel.slot + 1) // self.count, (panel.slot + 1) % self.count
+        column = (self.first + slot + number // segments.count * self.count) * task.width + known
+        row = segments.first_of(number % segments.count) // self._steps_per_row
+        return task.code.let(self._strip_start(column // strip) + row * strip, 2**60)
+
+    def pace(self, sharers: Index) -> Index:
+        """The elements that a tile prefetches in each step, if so many tiles share what comes next."""
+        return self.task.code.let(ceil_div(self._whole_pace, maximum(sharers // self._runs, 1)), self._whole_pace + 1)
+
+    def lookahead(self, following: Index, sharer: Index, pace: Index) -> Lookahead | None:
+        """The share of the tile with the number `sharer`, if there is prefetching. Tiles take the runs in turn."""
+        if not self.task.schedule.prefetch or self.stored.role != "constant":
+            return None
+        run, turn = sharer % self._runs, sharer // self._runs
+        start = following + run * self._strip_size + self.task.segments.longest * turn * pace
+        return Lookahead(
+            self.stored, start if self._runs == 1 else self.task.code.let(start, 2**60), pace, self._whole_pace
+        )
 
     def _is_full(self, slot: Index) -> Expr:
         columns, width = self.task.operands.column.extent, self.task.width
@@ -121,8 +225,12 @@ class Panels:
                 vector, *outer, step = square.values()
                 k = dict(zip(loops, outer, strict=True))
                 along = k | {last: step * lanes + lane}
-                for n in range(lanes):  # the next panel, since no hardware prefetcher follows this order
-                    ahead = element(k | {last: step * lanes}, task.width + vector * lanes + n, is_full=True)
+                squares = last.extent // lanes  # along the depth
+                # No hardware prefetcher follows this order. So prefetch the columns two vectors on, in that of memory.
+                for n in range(lanes):
+                    line = step * lanes + n
+                    place = (vector + 2) * lanes + line // squares
+                    ahead = element(k | {last: line % squares * lanes}, place, is_full=True)
                     if isinstance(ahead, Load) and not contains(Lookup, ahead):
                         code.add(Prefetch(ahead.tensor, ahead.indices[0]))
                 stripes = [code.local(element(along, vector * lanes + n, is_full), lanes) for n in range(lanes)]
@@ -132,17 +240,21 @@ class Panels:
 
 
 def _readable_in_place(task: Blocking) -> Load | None:
-    """Return `b` if it lies nearly as panels do, as the values of a key/value cache do."""
+    """Return `b` if it lies nearly as panels do, as a tied embedding and the values of a key/value cache do."""
     b, (depth, *others), column = task.operands.b, task.operands.depth, task.operands.column
-    if not isinstance(b, Load) or others or contains(Lookup, b) or column.extent % task.width != 0:
+    if not isinstance(b, Load) or others or contains(Lookup, b):
+        return None
+    if task.operands.is_in_strips:
+        return b if STRIP % task.schedule.lanes == 0 else None
+    if column.extent % task.width != 0:
         return None
     step = stride(b.indices[0], depth)
     return b if stride(b.indices[0], column) == 1 and isinstance(step, int) and 0 < step <= LONGEST_STRIDE else None
 
 
-def _packing(task: Blocking, stage: Stage) -> Packing:
+def _packing(task: Blocking, stage: Stage, width: int) -> Packing:
     operands, segments = task.operands, task.segments
-    fields = find(Tensor, operands.b)[0], operands.b, operands.batch, operands.depth, operands.column, task.width
+    fields = find(Tensor, operands.b)[0], operands.b, operands.batch, operands.stored_depth, operands.column, width
     flushes = stage.may_flush == "weights" and not operands.dot
     if not task.schedule.pairing:
         return Packing(*fields, flushes)

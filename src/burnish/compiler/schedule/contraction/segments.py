@@ -57,6 +57,10 @@ class Segments:
             self.longest = self.steps * self.terms
         self.count = maximum(product(self.grid), 1)  # an empty depth gets one segment, which makes the sums zero
 
+    def are_multiples_of(self, steps: int) -> bool:
+        """Whether every segment's length is sure to be one."""
+        return self.longest % steps == 0 and product(extents(self.axes[max(self.cut, 0) :])) % steps == 0
+
     def first_of(self, number: Index) -> Index:
         """The position within the whole depth at which a segment starts."""
         if not self.is_split:

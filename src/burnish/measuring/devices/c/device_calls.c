@@ -38,6 +38,7 @@ static int32_t list_allowed_cpus(words from) {
  * address of that function, and answer its error's message if it fails. */
 typedef int32_t create_function(int32_t, burnish_session **, burnish_error *);
 typedef int32_t threads_function(const burnish_session *);
+typedef const char *variant_function(const burnish_session *);
 typedef void destroy_function(burnish_session *);
 typedef void profile_function(burnish_session *, int64_t *);
 typedef int32_t run_function(burnish_session *, const burnish_tensor *, int32_t, burnish_tensor *, int32_t,
@@ -52,6 +53,14 @@ static int32_t create_session(words from) {
     int32_t status = create((int32_t)take(&from), session, &error);
     if (status) return refused(status, &error);
     put(&(int64_t){threads_of(*session)}, 8);
+    return 0;
+}
+
+/* Takes `session_variant` and a session. Answers the name. */
+static int32_t name_variant(words from) {
+    variant_function *variant_of = (variant_function *)take_address(&from);
+    const char *name = variant_of(*(burnish_session **)take_address(&from));
+    put(name, (int64_t)strlen(name));
     return 0;
 }
 
@@ -148,7 +157,7 @@ static int32_t call_named(const char *name, const int64_t *given) {
         OWN(destroy_session),    OWN(run_model),           OWN(time_model),       OWN(profile_model),
         HARNESS(harness_open),   HARNESS(harness_close),   HARNESS(harness_time), HARNESS(harness_time_ab),
         HARNESS(harness_expect), HARNESS(harness_compare), HARNESS(harness_is_emulated),
-        OWN(list_allowed_cpus),
+        OWN(list_allowed_cpus),  OWN(name_variant),
     };
     for (size_t i = 0; i < sizeof functions / sizeof *functions; i++) {
         if (strcmp(functions[i].name, name) != 0) continue;

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from burnish.compiler.frontend.context import Context
+from burnish.compiler.frontend.context import Context, Piece
 from burnish.compiler.frontend.ops.arguments import choice, divided, positive, require_rank, require_shape
 from burnish.compiler.frontend.ops.arithmetic import converted
 from burnish.compiler.frontend.ops.attention import attention_weights, rotary_embedding
@@ -14,7 +14,7 @@ from burnish.compiler.frontend.ops.contrib.declarations import acting_as, contri
 from burnish.compiler.frontend.ops.norms import rms_normalization
 from burnish.compiler.frontend.ops.views import replaced, reshaped
 from burnish.compiler.ir.expr import Expr, Tensor, cast, const, guard, inside, op, reduce, select, value_of
-from burnish.compiler.ir.graph import axes_for
+from burnish.compiler.ir.graph import Stage, axes_for
 from burnish.compiler.ir.index import Index, Shape, maximum, minimum
 from burnish.compiler.ir.scalars import FLOAT32, INT32, INT64, DType
 
@@ -118,10 +118,11 @@ def group_query_attention(node: Context, *inputs: Any) -> list[Tensor]:
     if choice(node, "sliding_window_cache", (0, 1)):
         if past_key is None or bias is not None:
             node.fail("sliding_window_cache needs a past cache, and takes no attention_bias")
-        result, *caches = _with_windowed_caches(node, q, [(past_key, k), (past_value, v)], lengths, sink)
+        result, *caches = _with_windowed_caches(node, q, [(past_key, k), (past_value, v)], lengths, last, sink)
     else:
         keys = _cached(node, past_key, k, lengths, query.dtype)
-        values = _cached(node, past_value, v, lengths, query.dtype, _shortfall(node, last, lengths.most))
+        shortfall = _largest(node, last, lambda length: value_of(lengths.most) - length)
+        values = _cached(node, past_value, v, lengths, query.dtype, shortfall)
         result, caches = _attended(node, q, keys, values, lengths, bias, sink), [keys, values]
     return [converted(node, reshaped(node, result, (batch, tokens, heads * q.shape[3])), query.dtype), *caches]
 
@@ -180,19 +181,25 @@ def _positions(node: Context, given: Tensor | None, lengths: _Lengths, batch: In
     return node.compute((batch, tokens), lambda i: op("min", lengths.past(i[0]) + i[1], value_of(lengths.most - 1)))
 
 
-def _shortfall(node: Context, last: Tensor, most: Index) -> Index:
-    """By how many tokens the shortest sequence falls short of `most`. All layers get the same symbol for it."""
+def _largest(node: Context, last: Tensor, count: Callable[[Expr], Expr]) -> Index:
+    """The largest of a count that follows from a sequence's length. All layers get the same symbol for it."""
     axes, i = axes_for(last.shape)
-    return node.late_size(reduce("max", axes, op("max", value_of(most - 1) - cast(last[i], INT64), 0)))
+    return node.late_size(reduce("max", axes, op("max", count(cast(last[i], INT64) + 1), 0)))
 
 
 def _cached(
-    node: Context, past: Tensor | None, new: Tensor, lengths: _Lengths, dtype: DType, cleared: Index = 0
+    node: Context,
+    past: Tensor | None,
+    new: Tensor,
+    lengths: _Lengths,
+    dtype: DType,
+    cleared: Index = 0,
+    shape: Shape | None = None,
 ) -> Tensor:
     """The present cache, as [batch, head, token, feature]: each sequence's past, its new tokens, and then zeros.
 
     In place, only up to `cleared` of those zeros are written. Values need them as far as attention reads: their weights
-    are 0 there, but the caller's buffer may hold NaN.
+    are 0 there, but the caller's buffer may hold NaN. Unless `shape` is given, it has room for the longest sequence.
     """
     batch, tokens, heads, size = new.shape
     held = 0 if past is None else past.shape[2]
@@ -219,19 +226,21 @@ def _cached(
         is_new = row(i) < count(i)
         return cast(select(is_new, new[i[0], node.lookup(select(is_new, row(i), 0), tokens), i[1], i[3]], 0), dtype)
 
-    shape = (batch, heads, maximum(held, lengths.most), size)
+    shape = shape or (batch, heads, maximum(held, lengths.most), size)
     return node.updated(shape, earlier, past, (batch, heads, tokens + cleared, size), place, update)
 
 
 def _with_windowed_caches(
-    node: Context, q: Tensor, pairs: list[tuple[Tensor, Tensor]], lengths: _Lengths, sink: Tensor | None
+    node: Context, q: Tensor, pairs: list[tuple[Tensor, Tensor]], lengths: _Lengths, last: Tensor, sink: Tensor | None
 ) -> list[Tensor]:
     """Attention, and the present caches, where those keep their length and hold only the latest tokens.
 
-    A cache that overflows keeps the last window of tokens. A query may still need what its own piece drops, so
-    attention reads a copy that has both the past and the piece.
+    While the caches have room, the new tokens are appended as to any other. One that overflows keeps the last window of
+    tokens. A query may still need what its own piece drops, so attention then reads a copy that has both the past and
+    the piece. Each of the two ways has a batch of late size, and in every run one of those is empty.
     """
-    window, capacity = positive(node, "local_window_size"), pairs[0][0].shape[2]
+    (batch, tokens), capacity = q.shape[:2], pairs[0][0].shape[2]
+    window = positive(node, "local_window_size")
     node.require_equal(capacity, pairs[1][0].shape[2], "its two past caches must have the same length")
     node.require(capacity - minimum(lengths.most, window), f"its caches must have room for a window of {window} tokens")
 
@@ -243,20 +252,33 @@ def _with_windowed_caches(
     def total(b: Index) -> Expr:
         return pasts[b] + lengths.total(b) - lengths.past(b)
 
-    pasts = node.compute(q.shape[:1], lambda i: kept(lengths.past(i[0])))
-    own = _Lengths(minimum(lengths.most, capacity + q.shape[1]), total, pasts.__getitem__, lengths.valid)
-    keys, values = (_cached(node, past, new, own, past.dtype) for past, new in pairs)
-    rows = node.compute(q.shape[:1], lambda i: kept(lengths.total(i[0])))
+    def first(count: Index, x: Tensor) -> Tensor:
+        return node.compute(replaced(x.shape, 0, count), x.__getitem__)
 
-    def latest(whole: Tensor) -> Tensor:
-        def element(i: Shape) -> Expr:
-            is_used = value_of(i[2]) < rows[i[0]]
-            source = node.lookup(select(is_used, total(i[0]) - rows[i[0]] + i[2], 0), whole.shape[2])
-            return select(is_used, whole[i[0], i[1], source, i[3]], 0)
+    pasts = node.compute([batch], lambda i: kept(lengths.past(i[0])))
+    rows = node.compute([batch], lambda i: kept(lengths.total(i[0])))
+    needed = _largest(node, last, lambda n: kept(op("max", n - tokens, 0)) + tokens)
+    overflows = value_of(needed) > capacity
+    crowded, roomy = (node.late_size(select(case, value_of(batch), 0), batch) for case in (overflows, ~overflows))
 
-        return node.compute(replaced(whole.shape, 2, capacity), element)
+    unbounded = _Lengths(minimum(lengths.most, capacity + tokens), total, pasts.__getitem__, lengths.valid)
+    wholes = [_cached(node, past, first(crowded, new), unbounded, past.dtype) for past, new in pairs]
+    from_wholes = _attended(node, first(crowded, q), wholes[0], wholes[1], unbounded, None, sink)
 
-    return [_attended(node, q, keys, values, own, None, sink), latest(keys), latest(values)]
+    bounded, presents = replace(unbounded, most=minimum(needed, capacity)), []
+    shortfall = _largest(node, last, lambda n: value_of(bounded.most) - kept(n))
+    for (past, new), whole, cleared in zip(pairs, wholes, (0, shortfall), strict=True):
+        shape = (batch, new.shape[2], capacity, new.shape[3])  # the past may leave the heads' size free
+        presents.append(_cached(node, past, first(roomy, new), bounded, past.dtype, cleared, shape))
+        axes, i = axes_for(replaced(shape, 0, crowded))
+        is_used = value_of(i[2]) < rows[i[0]]
+        source = node.lookup(select(is_used, total(i[0]) - rows[i[0]] + i[2], 0), whole.shape[2])
+        latest = select(is_used, whole[i[0], i[1], source, i[3]], 0)
+        node.builder.write([Stage(presents[-1], axes, i, latest, "scatter", (node.origin,))])
+    from_presents = _attended(node, first(roomy, q), presents[0], presents[1], bounded, None, sink)
+
+    pieces = [Piece(each.shape, tuple, each.__getitem__) for each in (from_wholes, from_presents)]
+    return [node.assemble(replaced(from_wholes.shape, 0, batch), pieces), *presents]
 
 
 def _attended(

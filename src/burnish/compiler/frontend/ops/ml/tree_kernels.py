@@ -29,9 +29,9 @@ from burnish.compiler.frontend.ops.ml.tree_tables import TreeTables, make_tables
 from burnish.compiler.ir.expr import Expr, Tensor, cast, const, guard, op, reduce, select, value_of
 from burnish.compiler.ir.graph import Stage, axes_for
 from burnish.compiler.ir.index import Index, Shape, ceil_div, maximum, minimum
-from burnish.compiler.ir.scalars import FLOAT32, INT32, Array
+from burnish.compiler.ir.scalars import FLOAT32, INT32, UINT32, Array
 
-UINT32, UINT64 = np.dtype(np.uint32), np.dtype(np.uint64)
+UINT64 = np.dtype(np.uint64)
 BLOCK = 16  # samples
 STEPS_PER_STAGE = 4  # before each stage, a vector whose lanes are all at leaves drops out
 MOST_CHUNK_BLOCKS = 64
