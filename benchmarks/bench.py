@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import chart
 import zoo
 from measure import compile_model
 from suite import MODELS, Feeds
@@ -16,6 +17,7 @@ import burnish
 from burnish.measuring.peers.accuracy import relative_error
 from burnish.measuring.peers.engines import PEERS, open_engine
 from burnish.measuring.peers.timing import EngineConfig, time_engines
+from burnish.target import find_target
 
 Row = dict[str, str]
 
@@ -92,13 +94,16 @@ def print_machine() -> None:
     print(f"burnish {burnish.__version__} on {cpu[0].partition(': ')[2] if cpu else 'this CPU'}")
 
 
-def print_table(title: str, rows: Iterator[Row]) -> None:
-    headings = []
+def print_table(title: str, rows: Iterator[Row]) -> list[Row]:
+    """Print each row as soon as it is measured, and return them all."""
+    headings, printed = [], []
     for row in rows:
+        printed.append(row)
         if not headings:
             headings = list(row)
             print(f"\n## {title}\n\n| {' | '.join(headings)} |\n|{'---|' * len(headings)}")
         print(f"| {' | '.join(row.get(heading, '') for heading in headings)} |", flush=True)
+    return printed
 
 
 def main(description: str, *tables: Callable[[Bench], Iterator[Row]]) -> None:
@@ -112,9 +117,14 @@ def main(description: str, *tables: Callable[[Bench], Iterator[Row]]) -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--minutes", type=float, default=1, help="of each tuning run")
+    parser.add_argument("--chart", type=Path, metavar="SVG", help=f"draws the tables {', '.join(chart.TITLES)}")
     arguments = parser.parse_args()
+    if arguments.chart and chart.TITLES.keys().isdisjoint(arguments.tables):
+        parser.error("none of these tables goes into the chart")
     arguments.folder.mkdir(parents=True, exist_ok=True)
     bench = Bench(arguments.folder, arguments.threads, arguments.rounds, arguments.models, arguments.minutes)
     print_machine()
-    for table in arguments.tables:
-        print_table(table, by_name[table](bench))
+    results = {table: print_table(table, by_name[table](bench)) for table in arguments.tables}
+    if arguments.chart:
+        cpu = find_target("native").cpu.replace("znver", "AMD Zen ")
+        arguments.chart.write_text(chart.draw(results, f"{cpu} with {arguments.threads} threads"))

@@ -214,7 +214,7 @@ def main() -> None:
     )
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="keeps the models")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
     arguments.folder.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,11 @@
 """Fetches or exports the models, times them untuned against both peers, and prints the tables of docs/benchmarks.md."""
 
+import os
+import platform
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import zoo
@@ -9,13 +13,13 @@ from bench import Bench, Row, against, main, milliseconds, with_means
 from graphs import GRAPHS
 from measure import compile_model, first_result, paired_speedups
 from onnx import save
-from suite import BATCHED, OTHERS, SUITE, Feeds, past, tokens
+from suite import BATCHED, MODELS, OTHERS, SUITE, Feeds, past, tokens
 
 import burnish
 from burnish.errors import BurnishError, OptionError
 from burnish.measuring.peers.engines import open_engine
 from burnish.measuring.peers.timing import EngineConfig
-from burnish.target import find_target
+from burnish.target import find_target, runs_here, variant_name, variants_of
 from burnish.target.precision import at_precision
 
 
@@ -91,8 +95,9 @@ def dynamic(bench: Bench) -> Iterator[Row]:
 
 
 def quantised(bench: Bench) -> Iterator[Row]:
-    for name in ("minilm", "resnet50"):
-        feeds, narrow = SUITE[name].feeds(), f"{name}-int8"
+    for narrow in bench.chosen(("minilm-int8", "resnet50-int8", "resnet50-uint8")):
+        name = narrow.partition("-")[0]
+        feeds = SUITE[name].feeds()
         own = [EngineConfig("burnish", bench.build(each), bench.threads) for each in (narrow, name)]
         ours, floats, *peers = bench.medians(feeds, *own, *bench.peers(narrow))
         yield {"Model": narrow, **against(ours, *peers), "Over float32": f"{floats / ours:.2f}"}
@@ -119,6 +124,35 @@ def bfloat16(bench: Bench) -> Iterator[Row]:
             "Error": bench.error(library, name, feeds),
             "OpenVINO's error": bench.error(peer.path, name, feeds, peer.engine),
         }
+
+
+def variants(bench: Bench) -> Iterator[Row]:
+    """A library for any CPU, against one for each variant alone. A variant's column is its time over that library's.
+
+    The control is the ratio that lies furthest from 1, of the library's times over those of a copy of it.
+    """
+    several = f"{platform.machine().replace('_', '-')}-any"
+    names = [variant_name(each) for each in variants_of(find_target(several)) if runs_here(each)]
+
+    def build(name: str, target: str) -> Path:
+        options = {"dims": MODELS[name].dims, "threads": bench.threads, "db": "NONE", "hub": "NONE"}
+        compiled = burnish.compile(bench.model(name), target=target.replace("+", ",+"), **options)
+        return compiled.export_library(bench.folder / ("several.so" if target == several else "alone.so"))
+
+    for name in bench.only or ("resnet18", "resnet50", "mobilenetv2", "minilm", "minilm-int8", "resnet50-int8"):
+        library, feeds, sizes, times = build(name, several), SUITE[name.removesuffix("-int8")].feeds(), [], {}
+        copy, controls = Path(shutil.copy(library, bench.folder / "control.so")), []
+        for variant in names:
+            alone = build(name, variant)
+            with mock.patch.dict(os.environ, BURNISH_VARIANT=variant):
+                ratio, control = paired_speedups([library, alone, copy], feeds, bench.threads, 3)
+            times[variant] = f"{ratio:.2f}"
+            controls.append(control)
+            sizes.append(alone.stat().st_size / 1e6)
+        copy.unlink()
+        times["Control"] = f"{max(controls, key=lambda control: abs(control - 1)):.2f}"
+        megabytes = {"MB": f"{library.stat().st_size / 1e6:.1f}", "MB alone": f"{min(sizes):.1f} to {max(sizes):.1f}"}
+        yield {"Model": name, **megabytes, **times}
 
 
 def generation(bench: Bench) -> Iterator[Row]:
@@ -195,6 +229,7 @@ if __name__ == "__main__":
         dynamic,
         quantised,
         bfloat16,
+        variants,
         generation,
         others,
         backends,

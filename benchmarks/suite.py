@@ -131,8 +131,8 @@ def published(repository: str, file: str, feeds: Feeds, path: Path) -> None:
     shutil.copyfile(hf_hub_download(repository, file), path)
 
 
-def statically_quantised(source: str, feeds: Feeds, path: Path) -> None:
-    """The QDQ form, as onnxruntime's quantiser writes it: int8, with a scale for each channel of the weights."""
+def statically_quantised(source: str, activations: str, feeds: Feeds, path: Path) -> None:
+    """The QDQ form, as onnxruntime's quantiser writes it, with int8 weights that have a scale for each channel."""
     from onnxruntime import quantization
 
     class Calibration(quantization.CalibrationDataReader):
@@ -142,7 +142,8 @@ def statically_quantised(source: str, feeds: Feeds, path: Path) -> None:
             return next(self.batches, None)
 
     fetch(source, folder := path.parents[1])
-    quantization.quantize_static(folder / f"{source}.onnx", path, Calibration(), per_channel=True)
+    how = {"per_channel": True, "activation_type": quantization.QuantType[activations]}
+    quantization.quantize_static(folder / f"{source}.onnx", path, Calibration(), **how)
 
 
 @dataclass(frozen=True)
@@ -213,7 +214,8 @@ MODELS = {
     **OTHERS,
     **BATCHED,
     "minilm-int8": Entry(partial(MINILM, "onnx/model_quantized.onnx"), partial(tokens, 128), MINILM_DIMS),
-    "resnet50-int8": Entry(partial(statically_quantised, "resnet50"), IMAGE),
+    "resnet50-int8": Entry(partial(statically_quantised, "resnet50", "QInt8"), IMAGE),
+    "resnet50-uint8": Entry(partial(statically_quantised, "resnet50", "QUInt8"), IMAGE),
     "distilgpt2-cache": Entry(
         partial(GENERATOR, "distilbert/distilgpt2", call=with_cache, free=FREE_CACHE),
         lambda: tokens(3, types=False) | {"attention_mask": np.ones((1, 8), np.int64)} | past(5),
