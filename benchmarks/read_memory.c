@@ -13,25 +13,31 @@
 #include <time.h>
 
 enum { PASSES = 7, MOST_STREAMS = 8, PREFETCH_LINES = 64, HUGE_PAGE = 2 << 20, MOST_THREADS = 256 };
-typedef uint64_t line __attribute__((vector_size(64)));
+
+/* As wide as the CPU's own vectors: gcc would keep a wider sum on the stack, and be several times slower than memory. */
+typedef uint64_t vector __attribute__((vector_size(__BIGGEST_ALIGNMENT__)));
+enum { VECTORS_PER_LINE = 64 / sizeof(vector) };
+typedef struct {
+    vector parts[VECTORS_PER_LINE];
+} line;
 
 typedef struct {
     const line *lines;
     size_t count, streams;
     int prefetches;
-    line sum;
+    vector sum;
 } share;
 
 static void *read_share(void *argument) {
     share *self = argument;
-    size_t length = self->count / self->streams;
-    line sum = {0};
+    size_t length = self->count / self->streams, ahead = PREFETCH_LINES / self->streams;
+    vector sum = {0};
     for (int pass = 0; pass < PASSES; pass++)
         for (size_t step = 0; step < length; step++)
             for (size_t stream = 0; stream < self->streams; stream++) {
                 const line *next = self->lines + stream * length + step;
-                if (self->prefetches) __builtin_prefetch(next + PREFETCH_LINES / self->streams);
-                sum += *next;
+                if (self->prefetches) __builtin_prefetch(next + ahead);
+                for (int part = 0; part < VECTORS_PER_LINE; part++) sum += next->parts[part];
             }
     self->sum = sum;
     return NULL;
