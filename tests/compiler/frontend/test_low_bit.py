@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from contrib_nodes import contrib_model
 from cross import CROSS_GCC, QEMU, build_example, emulated, printed, run_example
-from guarded import random_scheduler, run_guarded
+from guarded import random_scheduler, run_guarded, scheduled_as
 from models import assert_same, check, normal, parse, reference
 from onnx.helper import make_node
 from onnx.numpy_helper import from_array
@@ -73,6 +73,27 @@ def test_low_bit_products(bits, block, zeros, depth, columns, level):
     assert_same(run_guarded(model, {"x": x}), [want], tolerance=3e-6)
     if bits == 4 or zeros is None:  # the definition above is onnxruntime's, but for its own quantising of `x`
         assert_same([want], reference(model, {"x": x}), tolerance=2e-2 if level else 3e-6)
+
+
+@pytest.mark.parametrize("streams", [1, 2, 3, 4])
+def test_streams_of_strips_cover_every_column(streams):
+    """Seven strips leave the last stream short. The rows make two tiles and a row alone, or only a row."""
+    model, matrix, bias = low_bit_product(["m"], 64, 7 * 16, level=4)
+    plans = []
+    for x in (normal(9, 64), normal(1, 64)):
+        got = run_guarded(model, {"x": x}, scheduled_as({"strips.streams": streams, "strips.rows": 4}, plans))
+        assert_same(got, [np.float32(quantised_runs(x, 32) @ matrix + bias)], tolerance=3e-6)
+    assert streams in [each.values.get("strips.streams") for each in plans]
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [(ml_dtypes.bfloat16, 1e30), (np.float16, 1), (np.float32, 1)])
+def test_scales_are_stored_in_16_bits_if_that_changes_none(dtype, factor):
+    scales = np.float32((normal(48, 3) * factor).astype(dtype))
+    model, matrix, bias = low_bit_product([2], 96, 48, scales=scales)
+    compiled, x = burnish.compile(model), normal(2, 96)
+    assert_same(compiled.session().run(None, {"x": x}), [np.float32(x @ matrix + bias)], tolerance=3e-6)
+    stored = [array for array in plan(model, Options()).graph.constants.values() if array.size == scales.size]
+    assert [array.dtype for array in stored] == [dtype]
 
 
 @pytest.mark.parametrize("target", ["x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4", "c"])

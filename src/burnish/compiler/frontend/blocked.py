@@ -16,7 +16,7 @@ import numpy as np
 from burnish.compiler.ir.expr import Expr, Tensor
 from burnish.compiler.ir.index import Index
 from burnish.compiler.ir.program import STRIP
-from burnish.compiler.ir.scalars import Array
+from burnish.compiler.ir.scalars import BFLOAT16, FLOAT16, FLOAT32, Array
 
 RUN = 32  # steps along the depth that a kernel takes at a time, unless the blocks are shorter
 SHORTEST_BLOCK = 16
@@ -73,7 +73,7 @@ class Strips:
             zeros = int(zeros.flat[0])
         return Strips(
             codes=constant(in_strips(words.view(np.int32))),
-            scales=constant(in_strips(weights.scales)),
+            scales=constant(in_strips(narrowest(weights.scales))),
             zeros=zeros if isinstance(zeros, int) else constant(in_strips(zeros)),
             bits=weights.bits,
             block=weights.block,
@@ -89,6 +89,15 @@ class Strips:
     @property
     def word_steps(self) -> int:
         return 32 // self.bits
+
+
+def narrowest(values: Array) -> Array:
+    """Store floats in 16 bits if that changes none. It is so for scales of 4-bit weights from a 16-bit checkpoint."""
+    if values.dtype != FLOAT32:
+        return values
+    with np.errstate(over="ignore"):
+        halves = (values.astype(dtype) for dtype in (BFLOAT16, FLOAT16))
+        return next((half for half in halves if np.array_equal(half.astype(FLOAT32), values)), values)
 
 
 def _run(block: int) -> int:

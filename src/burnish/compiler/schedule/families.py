@@ -15,7 +15,7 @@ from burnish.compiler.schedule.functions import expand_functions
 from burnish.compiler.schedule.requantising import shorten_requantising
 from burnish.target import Target
 
-Schedule: TypeAlias = contraction.ContractionSchedule | nest.NestSchedule | row.RowSchedule
+Schedule: TypeAlias = contraction.ContractionSchedule | nest.NestSchedule | row.RowSchedule | strips.StripsSchedule
 
 
 @lru_cache(maxsize=1024)
@@ -47,6 +47,8 @@ def lower(stage: Stage, schedule: Schedule) -> tuple[Function, Mapping[Tensor, R
         return contraction.lower(stage, schedule)
     if isinstance(schedule, row.RowSchedule):
         return row.lower(stage, schedule), {}
+    if isinstance(schedule, strips.StripsSchedule):
+        return strips.lower(stage, schedule), {}
     match stage.body:
         case PrefixScan() as body:
             return scan.lower(stage, body, schedule), {}

@@ -17,9 +17,7 @@ from burnish.compiler.ir.expr import (
     Expr,
     FastSum,
     Inside,
-    Load,
     Lookup,
-    Op,
     cast,
     choose,
     combined,
@@ -34,20 +32,18 @@ from burnish.compiler.ir.index import (
     Var,
     ceil_div,
     extents,
-    maximum,
     minimum,
     nominal,
     product,
     stride,
-    terms,
 )
-from burnish.compiler.ir.loops import Function, Prefetch
-from burnish.compiler.ir.node import Node, find, rewrite, substitute
-from burnish.compiler.schedule.builder import NO_AXIS, LoopBuilder, accumulate, accumulator, added, interleaved, lane_of
+from burnish.compiler.ir.loops import Function
+from burnish.compiler.ir.node import Node, find, substitute
+from burnish.compiler.schedule.builder import NO_AXIS, LoopBuilder, accumulate, accumulator, lane_of
 from burnish.compiler.schedule.decisions import Decider
 from burnish.compiler.schedule.independence import independent_axes
 from burnish.compiler.schedule.sizes import TASK_WORK, decide_lanes, natural_lanes
-from burnish.target import CACHE_LINE_BYTES, Target
+from burnish.target import Target
 
 SHORTEST_SCATTERED_PART = 64  # elements: tasks that update shorter neighbouring parts contend for cache lines
 
@@ -60,8 +56,6 @@ class NestSchedule:
     column_tiles: int = 1024  # the width of one task's block, in tiles
     row_tiles: int = 1  # its height
     unroll: int = 1  # the most steps of a reduction that are fully unrolled
-    prefetch: int = 0  # if not 0, a reduction prefetches its constants so many elements ahead
-    interleave: bool = False  # whether the terms of a tile's sums are computed in turns
 
 
 def _looped_axes(stage: Stage) -> list[Var]:
@@ -141,34 +135,13 @@ def _block(code: LoopBuilder, stage: Stage, schedule: NestSchedule, indices: Sha
     *rest, row, column = _looped_axes(stage)
     *place, row_block, column_block = indices
     fixed = dict(zip(rest, place, strict=True))
-    if stage.family == "strips" and schedule.rows > 1:
-        tiles = _overlapping_tiles(code, row.extent, schedule, row_block)
-    else:
-        tiles = code.tiles(row.extent, 1, schedule.rows, row_block, schedule.row_tiles)
-    for rows in tiles:
-        vectors, column_tiles = schedule.vectors, schedule.column_tiles
-        if stage.family == "strips" and len(rows) > 1:  # the registers hold the decoded weights of one vector only
-            vectors, column_tiles = 1, column_tiles * vectors
+    for rows in code.tiles(row.extent, 1, schedule.rows, row_block, schedule.row_tiles):
         for sound in _sound_tiles(code, stage, schedule, fixed, rows, column_block):
             for variant in _interior_and_border(code, sound, fixed, row, rows):
-                for columns in code.tiles(column.extent, schedule.lanes, vectors, column_block, column_tiles):
+                vectors, per_block = schedule.vectors, schedule.column_tiles
+                for columns in code.tiles(column.extent, schedule.lanes, vectors, column_block, per_block):
                     points = [{**fixed, row: r, column: c} for r in rows for c in columns]
                     _tile(code, variant, points, schedule)
-
-
-def _overlapping_tiles(code: LoopBuilder, extent: Index, schedule: NestSchedule, block: Index) -> Iterator[Shape]:
-    """A block's tiles of rows, for a stage in which a single row takes over twice as long as one of a tile.
-
-    So if half a tile or more is left over, one more tile takes it, and starts early enough to fit. It stores some rows
-    a second time, with the same values.
-    """
-    height, first, end = schedule.rows, block * schedule.row_tiles, (block + 1) * schedule.row_tiles
-    count = (extent + height // 2) // height * minimum(extent // height, 1)
-    for tile in code.loop(count, first, minimum(end, count)):
-        top = code.let(minimum(tile * height, extent - height), extent)
-        yield tuple(top + row for row in range(height))
-    for row in code.loop(extent, maximum(count, first) * height, minimum(end * height, extent)):
-        yield (row,)
 
 
 def _sound_tiles(
@@ -221,45 +194,13 @@ def _tile(code: LoopBuilder, stage: Stage, points: list[dict[Var, Index]], sched
     for reduction in stage.reductions:
         totals = [accumulator(code, reduction, schedule.lanes) for _ in points]
         for tap in code.nest(reduction.axes, schedule.unroll):
-            if schedule.prefetch:
-                _prefetch(code, reduction, {**points[0], **tap}, schedule)
-            bodies = [substitute(reduction.body, {**values, **tap}) for values in known]
-            sums = [added(total, reduction.operation, body) for total, body in zip(totals, bodies, strict=True)]
-            if schedule.interleave and len(sums) > 1:
-                sums = interleaved(code, list(map(_with_single_dots, sums)))
-            for total, value in zip(totals, sums, strict=True):
-                code.assign(total, value)
+            for total, values in zip(totals, known, strict=True):
+                accumulate(code, total, reduction.operation, substitute(reduction.body, {**values, **tap}))
         for values, total in zip(known, totals, strict=True):
             values[reduction] = cast(total, reduction.dtype)
     for tap in code.nest([axis for axis in stage.inner_axes if axis in stage.axes]):
         for values in known:
             _store(code, stage.substitute({**values, **tap}))
-
-
-def _with_single_dots(value: Expr) -> Expr:
-    """Spell out each `dots_u4` as a chain of dot products, which can then take turns with other chains."""
-
-    def chain(node: Node) -> Expr | None:
-        if not isinstance(node, Op) or node.name != "dots_u4":
-            return None
-        total: Expr = const(0, node.dtype)
-        for pair in zip(node.operands[0::2], node.operands[1::2], strict=True):
-            total = op("dot_u8", *pair, total)
-        return total
-
-    return rewrite(value, chain)
-
-
-def _prefetch(code: LoopBuilder, reduction: Expr, point: Mapping[Var, Index], schedule: NestSchedule) -> None:
-    """Prefetch ahead of the constants that one step reads in order, once for each cache line."""
-    lines: dict[Node, Prefetch] = {}
-    for load in find(Load, reduction):
-        if load.tensor.role == "constant" and not find(Lookup, load):
-            offset = substitute(substitute(load.indices[0], point), {lane_of(schedule.lanes): 0})
-            line = offset - terms(offset).get((), 0) % (CACHE_LINE_BYTES // load.dtype.itemsize)
-            lines.setdefault(load.tensor[line], Prefetch(load.tensor, offset + schedule.prefetch))
-    for prefetch in lines.values():
-        code.add(prefetch)
 
 
 def _store(code: LoopBuilder, stage: Stage) -> None:
