@@ -51,7 +51,7 @@ def test_given_inputs_take_the_place_of_the_regimes(tmp_path):
 def test_a_decoder_is_tuned_at_the_sizes_of_a_step_and_of_a_prompt():
     report = burnish.tune(decoder(True), trials=2, db="NONE")
     rows = {task.work.text: [sample[-1] for sample in task.workload.samples] for task in report.tasks}
-    products = [own for text, own in rows.items() if text.startswith("contraction") and "|" not in text]
+    products = [own for text, own in rows.items() if "= const f32[0,1," in text]  # with weights
     assert sorted(map(tuple, products))[0] == (1,)  # the head, which a prompt does not need
     assert set(map(tuple, products)) == {(1,), (1, 128)}
 

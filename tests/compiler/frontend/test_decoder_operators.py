@@ -29,10 +29,10 @@ INPUTS = [
     "k_gain",
     "valid",
 ]
-ANGLES = np.arange(40, dtype=np.float32)[:, None] / 3 ** np.arange(16, dtype=np.float32)
+ANGLES = np.arange(200, dtype=np.float32)[:, None] / 3 ** np.arange(16, dtype=np.float32)
 
 
-def attention(totals, tokens, held, packed=False, rotated=0, size=32, extra=None, **attributes):
+def attention(totals, tokens, held, packed=False, rotated=0, size=32, context=40, extra=None, **attributes):
     """A model of 6 heads in 2 groups, and its feeds. The cache holds `held` tokens, and zeros beyond each past."""
     batch = len(totals)
     feeds = {
@@ -44,7 +44,8 @@ def attention(totals, tokens, held, packed=False, rotated=0, size=32, extra=None
         is_past = np.arange(held)[:, None] < np.array(totals)[:, None, None, None] - tokens
         feeds |= {name: normal(batch, 2, held, size, seed=n) * is_past for n, name in enumerate(["past_k", "past_v"])}
     feeds |= {"last": np.int32(totals) - 1, "total": np.array(max(totals), np.int32), **(extra or {})}
-    tables = {"cos": np.cos(ANGLES[:, : rotated // 2]), "sin": np.sin(ANGLES[:, : rotated // 2])} if rotated else {}
+    angles = ANGLES[:context, : rotated // 2]
+    tables = {"cos": np.cos(angles), "sin": np.sin(angles)} if rotated else {}
     names = [name if name in feeds or name in tables else "" for name in INPUTS]
     while not names[-1]:
         names.pop()
@@ -92,6 +93,29 @@ def test_grouped_attention(situation, variant):
 )
 def test_a_bias_given_positions_and_no_causal_mask(options):
     check(*attention(*SITUATIONS["second piece"], **options))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(("totals", "held"), [([64], 63), ([65, 3, 64], 70), ([128, 191], 190)])
+@pytest.mark.sampled(every=4)
+def test_a_step_takes_a_long_cache_in_chunks(totals, held, variant):
+    model, feeds = attention(totals, 1, held, context=200, **VARIANTS[variant])
+    assert_same(run_guarded(model, feeds), reference(model, feeds))
+
+
+def test_one_library_takes_steps_in_chunks_and_prompts_whole():
+    def case(total, tokens):
+        return attention([total], tokens, total - tokens, extra={"bias": normal(1, 6, tokens, total)})
+
+    model, _ = case(70, 1)
+    for value in model.graph.input:
+        axes = {"q": [1], "k": [1], "v": [1], "past_k": [2], "past_v": [2], "bias": [2, 3]}.get(value.name, [])
+        for axis in axes:
+            value.type.tensor_type.shape.dim[axis].dim_param = f"{value.name}{axis}"
+    session = burnish.compile(model).session()
+    for total, tokens in [(63, 1), (64, 1), (100, 1), (100, 2), (129, 1), (64, 64)]:
+        fixed, feeds = case(total, tokens)
+        assert_same(session.run(None, feeds), reference(fixed, feeds))
 
 
 def test_norms_of_queries_and_keys_come_before_the_rotation():

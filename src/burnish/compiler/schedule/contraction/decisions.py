@@ -38,7 +38,7 @@ class ContractionSchedule:
     block_tiles: int  # in one task, at most, and likewise evened out
     group_blocks: int  # that are multiplied by one panel before the next panel's turn
     unroll: int  # of the innermost loop over the depth
-    prefetch: bool  # whether the next panel of a constant is prefetched
+    prefetch: bool  # whether the next panel of a constant is prefetched, or the next block of a variable
     loop_epilogue: bool  # whether the epilogue is a loop over the tile's rows in memory, or written out for each
     segment: int = 0  # the most steps of the depth to take at a time; or 0 for all, as far as accuracy allows
     panels: int = 1  # in one task
@@ -91,7 +91,9 @@ def _decide_for_vectors(stage: Stage, target: Target, decider: Decider) -> Contr
     lanes = _decide_lanes(operands, target, decider)
     # Only measuring can tell: it gains with the core to itself, and loses beside a busy hyperthread.
     pairing = _can_pair(stage, operands, lanes) and not target.shares_weights and decider.flag("pairing", False)
-    rows, vectors = _decide_tile(row_count, m, n, lanes, pairing, target, decider)
+    # So few rows use `b` only once, and wait for memory. A task then takes a whole block, and prefetches the next.
+    streams_blocks = operands.is_in_blocks and isinstance(row_count, int) and m <= 2 * MOST_ROWS
+    rows, vectors = _decide_tile(row_count, m, n, lanes, pairing, streams_blocks, target, decider)
     width, tiles = vectors * lanes, -(-m // rows)
     panel_count = -(-n // width)
     weights_stay = operands.is_packed and batch * n * k * operands.b.dtype.itemsize <= target.l2_bytes // 2
@@ -122,7 +124,7 @@ def _decide_for_vectors(stage: Stage, target: Target, decider: Decider) -> Contr
             panels -= 1
         else:
             block_tiles = -(-min(block_tiles, tiles) // 2)
-    if target.threads > 1 and _is_too_small_to_share(operands):
+    if streams_blocks or (target.threads > 1 and _is_too_small_to_share(operands)):
         may_take_panels, panels = True, panel_count
     block_tiles = decider.part("block_tiles", block_tiles, ceil_div(row_count, rows))
     is_streamed = operands.is_packed or (operands.is_in_strips and not segment)  # so the next panel follows this one
@@ -134,6 +136,7 @@ def _decide_for_vectors(stage: Stage, target: Target, decider: Decider) -> Contr
         unroll = 1
     steps = nominal(operands.merged_depth[1][-1].extent)
     unrolls = () if pairing else (count for count in (1, 2, 4, 8) if count == 4 or 2 * count <= steps)
+    prefetches = streams_blocks or (tiles > 1 and (not weights_stay or m <= MOST_COLD_ROWS))
     return ContractionSchedule(
         lanes=lanes,
         vectors=vectors,
@@ -141,7 +144,7 @@ def _decide_for_vectors(stage: Stage, target: Target, decider: Decider) -> Contr
         block_tiles=block_tiles,
         group_blocks=decider.part("group_blocks", group_blocks, ceil_div(row_count, rows * block_tiles)),
         unroll=decider.among("unroll", unroll, unrolls),
-        prefetch=is_streamed and decider.flag("prefetch", tiles > 1 and (not weights_stay or m <= MOST_COLD_ROWS)),
+        prefetch=(is_streamed or streams_blocks) and decider.flag("prefetch", prefetches),
         loop_epilogue=decider.flag("loop_epilogue", len(stage.body.descendants) >= LIGHT_EPILOGUE),
         segment=segment,
         panels=decider.part("panels", panels, panel_count) if may_take_panels else 1,
@@ -197,11 +200,15 @@ def _decide_segment(operands: Operands, width: int, weights_stay: bool, target: 
 
 
 def _decide_tile(
-    row_count: Index, m: int, n: int, lanes: int, pairing: bool, target: Target, decider: Decider
+    row_count: Index, m: int, n: int, lanes: int, pairing: bool, is_even: bool, target: Target, decider: Decider
 ) -> tuple[int, int]:
-    """The rows and vectors of the register tile, for a product that typically has `m` rows and `n` columns."""
+    """The rows and vectors of the register tile, for a product that typically has `m` rows and `n` columns.
+
+    With `is_even`, the default width divides the columns if any does, so that `b` can be read in place.
+    """
     widths = (count for count in VECTORS if (count - 1) * lanes < n and 2 * count < target.registers)
-    vectors = decider.among("vectors", _best_tile(m, n / lanes, pairing, target)[1], widths)
+    suitable = tuple(count for count in VECTORS if is_even and n % (count * lanes) == 0) or VECTORS
+    vectors = decider.among("vectors", _best_tile(m, n / lanes, suitable, pairing, target)[1], widths)
     heights = part_sizes(row_count, range(1, min((target.registers - 1) // vectors, 2 * MOST_ROWS + 1)))
     may_spill = target.has_memory_operands and not pairing
     usual = [rows for rows in heights if rows <= MOST_ROWS and (may_spill or _fits(rows, vectors, pairing, target))]
@@ -222,7 +229,9 @@ def _fits(rows: int, vectors: int, pairing: bool, target: Target) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _best_tile(row_count: int, vector_count: float, pairing: bool, target: Target) -> tuple[int, int]:
+def _best_tile(
+    row_count: int, vector_count: float, widths: tuple[int, ...], pairing: bool, target: Target
+) -> tuple[int, int]:
     def cost(tile: tuple[int, int]) -> tuple[float, int, int]:
         """Estimated cycles relative to the FMA peak.
 
@@ -234,5 +243,5 @@ def _best_tile(row_count: int, vector_count: float, pairing: bool, target: Targe
         step = max(height * vectors, FMA_IN_FLIGHT, (height + vectors) / LOADS_PER_FMA) + (height + vectors) / 8
         return round(tiles * panels * step / (row_count * vector_count), 1), -rows * vectors, -rows
 
-    tiles = ((rows, vectors) for rows in range(1, min(row_count, MOST_ROWS) + 1) for vectors in VECTORS)
+    tiles = ((rows, vectors) for rows in range(1, min(row_count, MOST_ROWS) + 1) for vectors in widths)
     return min((tile for tile in tiles if _fits(*tile, pairing, target)), key=cost)

@@ -102,9 +102,9 @@ class Microkernel:
     def _prefetch(self, place: Index, steps: int, height: int) -> None:
         """Prefetch the cache lines that are due during so many `steps` from `place`."""
         task, ahead = self.task, self.ahead
-        if self.panel.tensor.role == "variable" and task.schedule.lanes > 1 and height < task.schedule.rows:
-            self._prefetch_in_place(place + STEPS_AHEAD, steps)
         if ahead is None:
+            if self.panel.tensor.role == "variable" and task.schedule.lanes > 1 and height < task.schedule.rows:
+                self._prefetch_in_place(place + STEPS_AHEAD, steps)
             return
         pace = ahead.pace
         if not isinstance(pace, int) and 2 * height < task.schedule.rows:

@@ -8,7 +8,18 @@ from burnish.compiler.graph.axes import dense_stage, merge_axes
 from burnish.compiler.graph.families import contraction_operands, unconverted
 from burnish.compiler.ir.expr import Expr, Load, Lookup, Reduce, Tensor, cast, guard, inside, op
 from burnish.compiler.ir.graph import Stage
-from burnish.compiler.ir.index import Index, Symbol, Var, ceil_div, extents, minimum, nominal, nonnegative, product
+from burnish.compiler.ir.index import (
+    Index,
+    Symbol,
+    Var,
+    ceil_div,
+    extents,
+    minimum,
+    nominal,
+    nonnegative,
+    product,
+    stride,
+)
 from burnish.compiler.ir.node import contains, find, substitute
 from burnish.compiler.ir.program import STRIP
 from burnish.compiler.ir.scalars import BFLOAT16, FLOAT32, INT8, INT16, INT32
@@ -16,6 +27,7 @@ from burnish.compiler.schedule.builder import LONGEST_FLOAT32_SUM
 from burnish.compiler.schedule.contraction.instructions import DOT_PRODUCTS
 
 LONGEST_SEGMENT = 1024
+LARGEST_BLOCK = 16384  # elements
 
 
 @dataclass(frozen=True)
@@ -112,6 +124,16 @@ class Operands:
             return False
         offset = (self.column // STRIP * depth.extent + depth) * STRIP + self.column % STRIP
         return b.indices == (offset,) and nonnegative(b.tensor.size - strips * depth.extent * STRIP)
+
+    @cached_property
+    def is_in_blocks(self) -> bool:
+        """Whether each matrix of `b` is a small, dense block of a variable, as a chunk of a key/value cache is."""
+        b, (depth, *others), column = self.b, self.depth, self.column
+        if not isinstance(b, Load) or b.tensor.role == "constant" or others or contains(Lookup, b) or not self.batch:
+            return False
+        strides = stride(b.indices[0], depth), stride(b.indices[0], column)
+        is_small = isinstance(size := depth.extent * column.extent, int) and size <= LARGEST_BLOCK
+        return is_small and strides in ((column.extent, 1), (1, depth.extent))
 
     @cached_property
     def is_packed(self) -> bool:

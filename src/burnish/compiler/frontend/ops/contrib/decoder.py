@@ -1,22 +1,22 @@
 """The attention of decoders as onnxruntime spells it, with a key/value cache that may be updated in place."""
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from burnish.compiler.frontend.context import Context, Piece
 from burnish.compiler.frontend.ops.arguments import choice, divided, positive, require_rank, require_shape
 from burnish.compiler.frontend.ops.arithmetic import converted
-from burnish.compiler.frontend.ops.attention import attention_weights, rotary_embedding
-from burnish.compiler.frontend.ops.broadcast import at, pointwise, require_broadcast
+from burnish.compiler.frontend.ops.attention import rotary_embedding
+from burnish.compiler.frontend.ops.broadcast import pointwise
+from burnish.compiler.frontend.ops.contrib.cached_attention import Lengths, attended
 from burnish.compiler.frontend.ops.contrib.declarations import acting_as, contrib
 from burnish.compiler.frontend.ops.norms import rms_normalization
 from burnish.compiler.frontend.ops.views import replaced, reshaped
 from burnish.compiler.ir.expr import Expr, Tensor, cast, const, guard, inside, op, reduce, select, value_of
 from burnish.compiler.ir.graph import Stage, axes_for
 from burnish.compiler.ir.index import Index, Shape, maximum, minimum
-from burnish.compiler.ir.scalars import FLOAT32, INT32, INT64, DType
+from burnish.compiler.ir.scalars import FLOAT32, INT64, DType
 
 
 def _rotated(
@@ -54,16 +54,6 @@ def rotary(node: Context, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor
         first = node.scalar(positions, "position_ids")
         positions = node.compute((1, x.shape[-2]), lambda i: first + i[1])
     return _rotated(node, x, heads, cos, sin, positions, node.attribute("interleaved"))
-
-
-@dataclass(frozen=True, slots=True)
-class _Lengths:
-    """Where each sequence of the batch stands. The new tokens may be padded on the right."""
-
-    most: Index  # tokens in the longest sequence, the new ones included
-    total: Callable[[Index], Expr]  # the same, of one sequence
-    past: Callable[[Index], Expr]  # its tokens that are in the cache already
-    valid: Tensor | None  # for each sequence, how many of the new tokens are no padding, if the model says so
 
 
 @contrib(
@@ -123,7 +113,7 @@ def group_query_attention(node: Context, *inputs: Any) -> list[Tensor]:
         keys = _cached(node, past_key, k, lengths, query.dtype)
         shortfall = _largest(node, last, lambda length: value_of(lengths.most) - length)
         values = _cached(node, past_value, v, lengths, query.dtype, shortfall)
-        result, caches = _attended(node, q, keys, values, lengths, bias, sink), [keys, values]
+        result, caches = attended(node, q, keys, values, lengths, bias, sink), [keys, values]
     return [converted(node, reshaped(node, result, (batch, tokens, heads * q.shape[3])), query.dtype), *caches]
 
 
@@ -148,7 +138,7 @@ def _projections(node: Context, query: Tensor, key: Tensor | None, value: Tensor
     return [part(query, 0, heads), part(query, heads, kv_heads), part(query, heads + kv_heads, kv_heads)]
 
 
-def _lengths(node: Context, q: Tensor, last: Tensor, longest: Tensor, valid: Tensor | None) -> _Lengths:
+def _lengths(node: Context, q: Tensor, last: Tensor, longest: Tensor, valid: Tensor | None) -> Lengths:
     batch, tokens = q.shape[:2]
     node.require_equal(last.size, batch, "its seqlens_k must have one element for each sequence")
     require_shape(node, valid, "query_seqlens", [batch])
@@ -159,7 +149,7 @@ def _lengths(node: Context, q: Tensor, last: Tensor, longest: Tensor, valid: Ten
     ends = reshaped(node, last, [batch])
     totals = node.compute([batch], lambda i: cast(ends[i], INT64) + 1)
     pasts = node.compute([batch], lambda i: op("max", totals[i] - (cast(valid[i], INT64) if valid else tokens), 0))
-    return _Lengths(most, totals.__getitem__, pasts.__getitem__, valid)
+    return Lengths(most, totals.__getitem__, pasts.__getitem__, valid)
 
 
 def _normalised(node: Context, x: Tensor, gain: Tensor | None, epsilon: str) -> Tensor:
@@ -172,7 +162,7 @@ def _normalised(node: Context, x: Tensor, gain: Tensor | None, epsilon: str) -> 
     return rms_normalization(own, x, converted(node, gain, FLOAT32))
 
 
-def _positions(node: Context, given: Tensor | None, lengths: _Lengths, batch: Index, tokens: Index) -> Tensor:
+def _positions(node: Context, given: Tensor | None, lengths: Lengths, batch: Index, tokens: Index) -> Tensor:
     if given is not None:
         require_rank(node, given, "position_ids", 2, 2)
         node.require(given.shape[1] - tokens, "its position_ids are fewer than the tokens")
@@ -191,7 +181,7 @@ def _cached(
     node: Context,
     past: Tensor | None,
     new: Tensor,
-    lengths: _Lengths,
+    lengths: Lengths,
     dtype: DType,
     cleared: Index = 0,
     shape: Shape | None = None,
@@ -231,7 +221,7 @@ def _cached(
 
 
 def _with_windowed_caches(
-    node: Context, q: Tensor, pairs: list[tuple[Tensor, Tensor]], lengths: _Lengths, last: Tensor, sink: Tensor | None
+    node: Context, q: Tensor, pairs: list[tuple[Tensor, Tensor]], lengths: Lengths, last: Tensor, sink: Tensor | None
 ) -> list[Tensor]:
     """Attention, and the present caches, where those keep their length and hold only the latest tokens.
 
@@ -261,9 +251,9 @@ def _with_windowed_caches(
     overflows = value_of(needed) > capacity
     crowded, roomy = (node.late_size(select(case, value_of(batch), 0), batch) for case in (overflows, ~overflows))
 
-    unbounded = _Lengths(minimum(lengths.most, capacity + tokens), total, pasts.__getitem__, lengths.valid)
+    unbounded = Lengths(minimum(lengths.most, capacity + tokens), total, pasts.__getitem__, lengths.valid)
     wholes = [_cached(node, past, first(crowded, new), unbounded, past.dtype) for past, new in pairs]
-    from_wholes = _attended(node, first(crowded, q), wholes[0], wholes[1], unbounded, None, sink)
+    from_wholes = attended(node, first(crowded, q), wholes[0], wholes[1], unbounded, None, sink)
 
     bounded, presents = replace(unbounded, most=minimum(needed, capacity)), []
     shortfall = _largest(node, last, lambda n: value_of(bounded.most) - kept(n))
@@ -275,49 +265,7 @@ def _with_windowed_caches(
         source = node.lookup(select(is_used, total(i[0]) - rows[i[0]] + i[2], 0), whole.shape[2])
         latest = select(is_used, whole[i[0], i[1], source, i[3]], 0)
         node.builder.write([Stage(presents[-1], axes, i, latest, "scatter", (node.origin,))])
-    from_presents = _attended(node, first(roomy, q), presents[0], presents[1], bounded, None, sink)
+    from_presents = attended(node, first(roomy, q), presents[0], presents[1], bounded, None, sink)
 
     pieces = [Piece(each.shape, tuple, each.__getitem__) for each in (from_wholes, from_presents)]
     return [node.assemble(replaced(from_wholes.shape, 0, batch), pieces), *presents]
-
-
-def _attended(
-    node: Context, q: Tensor, keys: Tensor, values: Tensor, lengths: _Lengths, bias: Tensor | None, sink: Tensor | None
-) -> Tensor:
-    """The scores are [batch, key head, token, query head of that group, key], so that a group reads its keys once."""
-    (batch, tokens, heads, size), kv_heads = q.shape, keys.shape[1]
-    group, cap, window = heads // kv_heads, node.attribute("softcap"), node.attribute("local_window_size")
-    scale = node.attribute("scale") or 1 / op("sqrt", cast(value_of(size), FLOAT32))
-    shape = (batch, kv_heads, tokens, group, lengths.most)
-    if bias is not None:
-        require_broadcast(node, bias, (batch, heads, tokens, bias.shape[-1] if bias.rank else 1), "attention_bias")
-        node.require(bias.shape[-1] - lengths.most if bias.rank else -1, "its attention_bias is shorter than the keys")
-    require_shape(node, sink, "head_sink", [heads])
-
-    def query_times_key(i: Shape, r: Shape) -> Expr:
-        return q[i[0], i[2], i[1] * group + i[3], r[0]] * cast(keys[i[0], i[1], i[4], r[0]], FLOAT32)
-
-    products = node.reduce("add", shape, [size], query_times_key)
-
-    def score(i: Shape) -> Expr:
-        value, key = products[i] * scale, cast(value_of(i[4]), INT32)
-        value = op("tanh", value / cap) * cap if cap > 0 else value
-        if bias is not None:
-            value = value + cast(at(bias, (i[0], i[1] * group + i[3], i[2], i[4])), FLOAT32)
-        end = lengths.total(i[0])
-        if node.attribute("causal"):
-            end = op("min", end, lengths.past(i[0]) + i[2] + 1)
-        is_seen = key < cast(end, INT32)
-        return select(is_seen & (key >= cast(end - window, INT32)) if window >= 0 else is_seen, value, -math.inf)
-
-    sinks = None
-    if sink is not None or node.attribute("smooth_softmax") == 1:
-        sinks = node.compute(
-            (*shape[:-1], 1), lambda i: cast(sink[i[1] * group + i[3]], FLOAT32) if sink else const(0, FLOAT32)
-        )
-    weights = attention_weights(node, node.compute(shape, score), sinks)
-
-    def weight_times_value(i: Shape, r: Shape) -> Expr:
-        return weights[i[0], i[2], i[1], i[3], r[0]] * cast(values[i[0], i[2], r[0], i[4]], FLOAT32)
-
-    return node.reduce("add", (batch, tokens, kv_heads, group, size), [lengths.most], weight_times_value)
