@@ -185,7 +185,10 @@ def _can_pair(stage: Stage, operands: Operands, lanes: int) -> bool:
 
 
 def _decide_segment(operands: Operands, width: int, weights_stay: bool, target: Target, decider: Decider) -> int:
-    """The depth is cut by default if a panel, the rows that share it and the next panel overflow the L2 cache."""
+    """The depth is cut by default if a panel, the rows that share it and the next panel overflow the L2 cache.
+
+    With vectors narrower than 64 bytes the L3 cache keeps up with the rest, and only the panel must fit.
+    """
     _, m, _, k = operands.sizes
     if m <= 2 * MOST_ROWS or not isinstance(product(extents(operands.depth)), int):  # few rows use a panel only once
         return 0
@@ -193,7 +196,8 @@ def _decide_segment(operands: Operands, width: int, weights_stay: bool, target: 
     step_bytes, (a,) = width * operands.b.dtype.itemsize, find(Load, operands.a)[:1]
     # The windows of a convolution overlap.
     row_bytes = min(k * operands.a.dtype.itemsize, nominal(a.tensor.size) * a.dtype.itemsize // m)
-    fits = weights_stay or min(m, ROWS_PER_FETCH // 2) * row_bytes + 2 * k * step_bytes <= target.l2_bytes * 3 // 4
+    rest_bytes = min(m, ROWS_PER_FETCH // 2) * row_bytes + k * step_bytes if target.vector_bytes == 64 else 0
+    fits = weights_stay or k * step_bytes + rest_bytes <= target.l2_bytes * 3 // 4
     fitting = [length for length in options if length * step_bytes <= target.l2_bytes // 8]
     default = 0 if fits else min(max(fitting, default=0), LONGEST_SEGMENT)
     return decider.among("segment", default, (0, *options))
@@ -232,16 +236,19 @@ def _fits(rows: int, vectors: int, pairing: bool, target: Target) -> bool:
 def _best_tile(
     row_count: int, vector_count: float, widths: tuple[int, ...], pairing: bool, target: Target
 ) -> tuple[int, int]:
-    def cost(tile: tuple[int, int]) -> tuple[float, int, int]:
+    def cost(tile: tuple[int, int]) -> tuple[float, int, int, int]:
         """Estimated cycles relative to the FMA peak.
 
-        Ties go to the larger tile, and then to more rows: both need fewer loads for each FMA.
+        Ties go to the larger tile. Then they go to one with fewer loads if it wastes no lanes, as AVX2's 4 x 3 may
+        against 6 x 2, and last to more rows, which read less of the panel for each FMA.
         """
         rows, vectors = tile
         tiles, panels = -(-row_count // rows), -(-vector_count // vectors)
         height = row_count / tiles
         step = max(height * vectors, FMA_IN_FLIGHT, (height + vectors) / LOADS_PER_FMA) + (height + vectors) / 8
-        return round(tiles * panels * step / (row_count * vector_count), 1), -rows * vectors, -rows
+        is_tight = target.registers < 32 and panels * vectors <= 1.01 * vector_count
+        loads = rows + vectors if is_tight else target.registers
+        return round(tiles * panels * step / (row_count * vector_count), 1), -rows * vectors, loads, -rows
 
     tiles = ((rows, vectors) for rows in range(1, min(row_count, MOST_ROWS) + 1) for vectors in widths)
     return min((tile for tile in tiles if _fits(*tile, pairing, target)), key=cost)
