@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 from llvmlite import binding
@@ -16,19 +17,25 @@ _llvm = threading.Lock()
 _BASELINE_CPUS = {"x86_64": "x86-64", "aarch64": "generic", "wasm32": "generic"}
 
 
+@cache
+def _machine(triple: str, architecture: str, features: tuple[str, ...]) -> Any:
+    """A machine builds its tables of instructions for its first function, which takes as long as a small kernel."""
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    binding.initialize_native_asmparser()
+    return binding.Target.from_triple(triple).create_target_machine(
+        cpu=_BASELINE_CPUS[architecture],
+        features=",".join(f"+{feature}" for feature in features),
+        opt=2,
+        reloc="static" if architecture == "wasm32" else "pic",
+        codemodel="small",
+    )
+
+
 @contextmanager
 def _optimised(source: str, architecture: str, features: Sequence[str]) -> Iterator[tuple[Any, Any]]:
     with _llvm, binding.create_context() as context, binding.parse_assembly(source, context) as module:
-        binding.initialize_all_targets()
-        binding.initialize_all_asmprinters()
-        binding.initialize_native_asmparser()
-        machine = binding.Target.from_triple(module.triple).create_target_machine(
-            cpu=_BASELINE_CPUS[architecture],
-            features=",".join(f"+{feature}" for feature in features),
-            opt=2,
-            reloc="static" if architecture == "wasm32" else "pic",
-            codemodel="small",
-        )
+        machine = _machine(module.triple, architecture, tuple(features))
         module.data_layout = str(machine.target_data)
         module.verify()
         # The kernels come vectorised, unrolled and hoisted. LLVM's whole optimiser would double the time for no gain.
