@@ -43,7 +43,8 @@ def amx_session(model, choose=None, *, target=WITH_AMX, precision="float32", is_
     machine = find_target("native", 3)
     if is_emulated and HAS_AMX:
         machine = find_target("native,-amx-tile", 3)
-    planned = mock.patch.object(guarded, "_planned", lambda model: plan(model, Options(precision=precision)))
+    options = Options(target=target, precision=precision)
+    planned = mock.patch.object(guarded, "_planned", lambda model: plan(model, options))
     with planned, emulated_amx() if is_emulated else contextlib.nullcontext():
         session = guarded_session(model, scheduler, machine)
     assert taken
