@@ -51,6 +51,19 @@ def test_a_strided_convolution_in_segments(segment, pairing):
     assert_same(run_with_guarded_ports(session, feeds), reference(model, feeds))
 
 
+@pytest.mark.parametrize("rows", ["m", 1])
+@pytest.mark.parametrize(("depth", "columns"), [(500, 1535), (4200, 1536)])
+def test_a_single_row_reads_large_weights_in_streams(rows, depth, columns):
+    w, plans = normal(depth, columns), []
+    session = guarded_session(product(rows, w), scheduled_as({"contraction.amx": 0}, plans))
+    (schedule,) = plans[-1].schedules
+    single = schedule if rows == 1 else schedule.for_few_rows[1]
+    assert 0 < single.strip < single.vectors * single.lanes
+    for count in [1] if rows == 1 else [0, 1, 2]:
+        x = normal(count, depth)
+        assert_same(run_with_guarded_ports(session, {"x": x}), [np.float32(np.float64(x) @ w)], tolerance=3e-6)
+
+
 def test_working_memory_is_not_overrun():
     decisions = {"contraction.segment": 128, "contraction.pairing": 1, "contraction.panels": 2}
     check_working_memory(product("m", normal(272, 200)), {"x": normal(23, 272)}, scheduled_as(decisions, []))

@@ -167,7 +167,7 @@ class LoopBuilder:
 
 def either_function(is_first: Index, first: Function, second: Function) -> Function:
     """A function that is `first` in a run in which `is_first` is 1, and `second` in one in which it is 0."""
-    task = Var(is_first * first.task.extent + (1 - is_first) * second.task.extent, "either_task")
+    task = Var(is_first * first.task.extent + (1 - is_first) * second.task.extent, f"either_{first.task.name}")
     branch = If(inside(0, is_first), (Let(first.task, task), *first.body), (Let(second.task, task), *second.body))
     parameters = tuple(dict.fromkeys(first.parameters + second.parameters))
     return Function(parameters, first.scratch + second.scratch, task, (branch,))

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from math import gcd
 
 from burnish.compiler.ir.expr import Load
 from burnish.compiler.ir.graph import Stage
-from burnish.compiler.ir.index import Index, ceil_div, extents, nominal, product, stride
+from burnish.compiler.ir.index import Index, ceil_div, extents, nominal, nonnegative, product, stride
 from burnish.compiler.ir.loops import AMX_SIDE
 from burnish.compiler.ir.node import find
+from burnish.compiler.ir.program import STRIP
 from burnish.compiler.schedule.contraction.amx import defaults as amx
 from burnish.compiler.schedule.contraction.amx.pieces import TILE_ROWS
 from burnish.compiler.schedule.contraction.operands import LONGEST_SEGMENT, Operands
@@ -27,6 +29,7 @@ LIGHT_EPILOGUE = 32  # nodes: a larger epilogue is a loop by default
 SEGMENTS = (128, 192, 256, 384, 512, 768, 1024)  # the lengths that a segment may have
 COLUMNS_PER_TASK = 384  # if a task's rows are worth using for several panels
 LEAST_SHARED_BYTES = 96 * 1024  # of weights for one row, which take a microsecond: handing over a part may take as long
+MOST_STREAMS = 4  # of weights that a single row reads at once
 FEWEST_PAIRED_ROWS = 48  # in a task of Winograd's inner product: with fewer it waits for the weights
 
 
@@ -52,7 +55,7 @@ class ContractionSchedule:
 def decide(stage: Stage, target: Target, decider: Decider) -> ContractionSchedule:
     if amx.can_run(stage, target) and decider.flag("amx", amx.pays(stage, Operands.of(stage).sizes[1], target)):
         return _decide_for_amx(stage, target, decider)
-    return _decide_for_vectors(stage, target, decider)
+    return _with_single_row(Operands.of(stage), _decide_for_vectors(stage, target, decider), target)
 
 
 def _decide_for_amx(stage: Stage, target: Target, decider: Decider) -> ContractionSchedule:
@@ -66,7 +69,7 @@ def _decide_for_amx(stage: Stage, target: Target, decider: Decider) -> Contracti
     strip, for_few_rows = strip_width(operands, target) or vectors * AMX_SIDE, None
     if not isinstance(row_count, int):
         plain = _decide_for_vectors(stage, target, Decider(following({"lanes": AMX_SIDE})))
-        for_few_rows = amx.fewest_rows(stage, target), replace(plain, strip=strip)
+        for_few_rows = amx.fewest_rows(stage, target), _with_single_row(operands, replace(plain, strip=strip), target)
     return ContractionSchedule(
         lanes=AMX_SIDE,
         vectors=vectors,
@@ -152,6 +155,43 @@ def _decide_for_vectors(stage: Stage, target: Target, decider: Decider) -> Contr
         fewest_tasks=1 if target.threads == 1 else target.threads * (1 if pairing else TASKS_PER_THREAD),
         strip=strip_width(operands, target),
     )
+
+
+def _with_single_row(operands: Operands, schedule: ContractionSchedule, target: Target) -> ContractionSchedule:
+    """Suit the schedule to a run with one row, as in a language model's step, if the weights overflow the L2 cache.
+
+    That run waits for memory, and a core reads faster from several places at once. So a tile that is always alone reads
+    narrow strips. If the rows are free, such a run gets a tile of its own, which spans several of the usual panels: as
+    many as the registers hold, and as leave the threads' shares even.
+    """
+    (_, _, n, k), row_count = operands.sizes, product(extents(operands.rows))
+    is_streamed = (operands.is_packed or operands.is_in_strips) and not (operands.widens or schedule.pairing)
+    is_large = not operands.batch and n * k * operands.b.dtype.itemsize > target.l2_bytes
+    if not (is_streamed and is_large) or nonnegative(row_count - 2):
+        return schedule
+    if isinstance(row_count, int):
+        return replace(schedule, strip=schedule.strip or gcd(schedule.vectors, 2) * schedule.lanes)
+    strip = STRIP if operands.is_in_strips else schedule.strip or schedule.vectors * schedule.lanes
+
+    def busiest_share(streams: int) -> int:
+        return -(-n // (streams * strip * target.threads)) * streams
+
+    fitting = range(1, min(MOST_STREAMS, (target.registers - 2) * schedule.lanes // strip) + 1)
+    streams = max((count for count in fitting if busiest_share(count) <= 1.05 * busiest_share(1)), default=1)
+    if streams == 1:
+        return schedule
+    single = ContractionSchedule(
+        lanes=schedule.lanes,
+        vectors=streams * strip // schedule.lanes,
+        rows=1,
+        block_tiles=1,
+        group_blocks=1,
+        unroll=1,
+        prefetch=False,
+        loop_epilogue=True,
+        strip=strip,
+    )
+    return replace(schedule, for_few_rows=(2, single))
 
 
 def strip_width(operands: Operands, target: Target) -> int:
