@@ -78,14 +78,14 @@ class Bench:
         subprocess.run(["cc", *flags, HERE / "read_memory.c", "-o", program], check=True)
         return float(subprocess.check_output([program.absolute(), str(size), str(self.threads)]))
 
-    def race(self, model: Model, precision: str, files: dict[str, Path], prompts: tuple[int, ...]) -> Iterator[Row]:
+    def race(self, model: Model, files: dict[str, Path], prompts: tuple[int, ...]) -> Iterator[Row]:
         """The engines take turns. One with several settings gets, in each row, the best of their medians."""
         with ExitStack() as stack:
             engines = {name: stack.enter_context(self.engine(name, path)) for name, path in files.items()}
             for generate in engines.values():
                 generate(32, 8)
             for length in prompts:
-                size = model.step_bytes(precision, length + NEW_TOKENS // 2)
+                size = model.step_bytes(files["burnish"], length + NEW_TOKENS // 2)
                 prompt_rates, step_rates, memory_rates = defaultdict(list), defaultdict(list), []
                 for _ in range(self.rounds):
                     for name, generate in engines.items():
@@ -117,13 +117,13 @@ def _against_peers(rates: dict[str, list[float]]) -> Row:
 
 def speed(bench: Bench) -> Iterator[Row]:
     for model in bench.models:
-        yield from bench.race(model, "int4", bench.files(model), PROMPTS)
+        yield from bench.race(model, bench.files(model), PROMPTS)
 
 
 def float32(bench: Bench) -> Iterator[Row]:
     model = bench.models[0]
     files = {"burnish": bench.library(model, "fp32"), "onnxruntime-genai": model.onnx("fp32")}
-    rows = bench.race(model, "fp32", files, PROMPTS[:1])
+    rows = bench.race(model, files, PROMPTS[:1])
     yield from (row for row in rows if row["Tokens/s of"] == "generation")
 
 

@@ -61,12 +61,12 @@ class Model:
     def weight_bytes(self, precision: str) -> int:
         return (self.onnx(precision) / "model.onnx.data").stat().st_size
 
-    def step_bytes(self, precision: str, length: int) -> int:
-        """What a step must read: the weights without the rotary tables, and a float32 cache of `length` tokens."""
+    def step_bytes(self, library: Path, length: int) -> int:
+        """What a step must read: the library without the rotary tables, and a float32 cache of `length` tokens."""
         config = self.config()
         decoder = config["decoder"]
         rows = 2 * decoder["num_hidden_layers"] * decoder["num_key_value_heads"] * length - config["context_length"]
-        return self.weight_bytes(precision) + 4 * rows * decoder["head_size"]
+        return library.stat().st_size + 4 * rows * decoder["head_size"]
 
     def feeds(self, ids: list[int]) -> dict[str, np.ndarray]:
         """For one run over all the tokens, from an empty cache."""
