@@ -1,6 +1,7 @@
 """`tune` and `profile` run a language model as `generate` does."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -11,7 +12,12 @@ from models import reference
 
 import burnish
 from burnish.cli.commands import app
+from burnish.compiler.pipeline import plan
+from burnish.options import Options
 from burnish.runtime.session import InPlace
+from burnish.target import find_target
+from burnish.tuning.tasks import tasks_of
+from burnish.tuning.weights import price_weights
 
 
 def profile(folder, model, *arguments):
@@ -54,6 +60,16 @@ def test_a_decoder_is_tuned_at_the_sizes_of_a_step_and_of_a_prompt():
     products = [own for text, own in rows.items() if "= const f32[0,1," in text]  # with weights
     assert sorted(map(tuple, products))[0] == (1,)  # the head, which a prompt does not need
     assert set(map(tuple, products)) == {(1,), (1, 128)}
+
+
+def test_a_kernel_of_one_regime_is_weighted_by_its_share_of_that():
+    """The prompt takes 100 times as long. Each kernel is half of its own regime, and so they count equally."""
+    program = plan(decoder(True), Options())
+    tasks = tasks_of(program, find_target("native"))
+    of_prompt, of_step = tasks[:2]
+    profiles = [{of_step.name: 1, "others": 1}, {of_prompt.name: 100, "others": 100}]
+    price_weights(tasks, program, SimpleNamespace(profiles=profiles, untuned=SimpleNamespace(library_bytes=1)))
+    assert [task.weight * task.profiled_seconds for task in (of_step, of_prompt)] == pytest.approx([20 / 4] * 2)
 
 
 def test_a_run_in_place_gives_the_outputs_that_it_names():

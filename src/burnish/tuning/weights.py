@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import geometric_mean
+from operator import truediv
+from statistics import geometric_mean, mean
 
 from burnish.compiler.ir.program import Program
 from burnish.records.describe import describe
@@ -15,7 +16,8 @@ SIZE_PRICE = 0.2  # each 5% that is added to the library must save 1% of the mod
 def price_weights(tasks: Sequence[Task], program: Program, benchmark: ModelBenchmark | None) -> None:
     """Set each task's `byte_price`, and its `profiled_seconds` if the untuned model has run.
 
-    If it has not, a task's share of the time is taken to be its share of the arithmetic.
+    If it has not, a task's share of the time is taken to be its share of the arithmetic. A task that only some of the
+    runs have, as a language model's prompt has its own attention, gets the `weight` of its mean share of them all.
     """
     works = {kernel: describe(kernel).text for kernel in program.kernels}
     copies = defaultdict(set)  # the distinct weights of each work's calls
@@ -23,11 +25,14 @@ def price_weights(tasks: Sequence[Task], program: Program, benchmark: ModelBench
         copies[works[call.kernel]].add(tuple(tensor for tensor in call.arguments if tensor.role == "constant"))
     if benchmark and benchmark.profiles:
         names, profiles = kernel_names(program), benchmark.profiles
+        totals = [sum(profile.values()) for profile in profiles]
+        total, library_bytes = geometric_mean(totals), benchmark.untuned.library_bytes
         for task in tasks:
             times = [sum(profile.get(name, 0) for name in names[task.work.text]) for profile in profiles]
             task.profiled_seconds = geometric_mean([each for each in times if each] or [1e-9]) / task.weight
+            if any(times) and not all(times):
+                task.weight = total * mean(map(truediv, times, totals)) / task.profiled_seconds
         shares = [task.weight * task.profiled_seconds for task in tasks]
-        total, library_bytes = geometric_mean(sum(each.values()) for each in profiles), benchmark.untuned.library_bytes
     else:
         shares = [task.weight * task.flop for task in tasks]
         total = sum(shares)
