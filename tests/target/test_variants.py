@@ -159,12 +159,12 @@ def test_variants_share_the_kernels_that_have_no_use_for_their_features(librarie
 
 @on_x86
 def test_a_variant_with_amx_has_float_products_of_its_own(tmp_path, monkeypatch):
-    x, w, targets = normal(128, 256), normal(256, 250), [WITH_AMX, "x86-64-v4"]
+    x, w, targets = normal(128, 256), normal(256, 250), [WITH_AMX, "x86-64-v4", "x86-64-v2"]
     model = parse("g (float[m, 256] x) => (y) { y = MatMul(x, w) }", w=w)
     burnish.compile(model, target=targets).export_library(path := tmp_path / "model.so")
     loaded, manifest = burnish.load(path), LibraryFile(path).manifest
     sources = (loaded.get_lib().get_source("asm", each.kernels[0]) for each in manifest.variants)
-    assert ["tdpbf16ps" in each for each in sources] == [True, False]
+    assert ["tdpbf16ps" in each for each in sources] == [True, False, False]
     assert len(manifest.constants) == 1
     for variant in filter(runs_here, variants_of(find_target(targets))):
         monkeypatch.setenv("BURNISH_VARIANT", variant_name(variant))
