@@ -118,6 +118,15 @@ def test_one_library_takes_steps_in_chunks_and_prompts_whole():
         assert_same(session.run(None, feeds), reference(fixed, feeds))
 
 
+def test_an_empty_batch_gives_empty_results():
+    model, feeds = attention([12], 1, 11)
+    for value in model.graph.input:
+        if value.name != "total":
+            value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    results = burnish.compile(model).session().run(None, {n: x[:0] if x.ndim else x for n, x in feeds.items()})
+    assert [each.shape for each in results] == [(0, 1, 6 * 32), (0, 2, 12, 32), (0, 2, 12, 32)]
+
+
 def test_norms_of_queries_and_keys_come_before_the_rotation():
     gains = {"q_gain": normal(32), "k_gain": normal(32, seed=1)}
     model, feeds = attention([21], 8, 13, rotated=32, extra=gains, qk_norm_epsilon=0.1)

@@ -44,7 +44,9 @@ def attended(
         node.require(bias.shape[-1] - lengths.most if bias.rank else -1, "its attention_bias is shorter than the keys")
     require_shape(node, sink, "head_sink", [heads])
     attention = _Attention(node, q, keys, values, lengths, bias, sink)
-    is_step = (clamp(tokens, 0, 1) - clamp(tokens - 1, 0, 1)) * clamp(lengths.most - CHUNK + 1, 0, 1)
+    # These are 1 or 0. A step that has less than a chunk of keys runs as a prompt does.
+    has_one_token, has_chunk = clamp(tokens, 0, 1) - clamp(tokens - 1, 0, 1), clamp(lengths.most - CHUNK + 1, 0, 1)
+    is_step = has_one_token * has_chunk
     if isinstance(is_step, int):
         return attention.of_step() if is_step else attention.of_prompt()
     result = node.new_tensor((batch, tokens, kv_heads, heads // kv_heads, size), FLOAT32)
@@ -56,7 +58,10 @@ def attended(
 
 @dataclass(frozen=True, slots=True)
 class _Attention:
-    """The scores are [batch, key head, token, head of that group, key], so that a group reads its keys once."""
+    """The scores are [batch, key head, token, head of that group, key], so that a group reads its keys once.
+
+    In a step, the last axis is two: the chunk, and the key within it.
+    """
 
     node: Context
     q: Tensor
@@ -128,7 +133,7 @@ class _Attention:
 
     def _softmax(self, scores: Tensor) -> Tensor:
         def sink(i: Shape) -> Expr:
-            return cast(self.sink[i[1] * self.group + i[3]], FLOAT32) if self.sink else const(0, FLOAT32)
+            return cast(self.sink[i[1] * self.group + i[3]], FLOAT32) if self.sink is not None else const(0, FLOAT32)
 
         has_sinks = self.sink is not None or self.node.attribute("smooth_softmax") == 1
         sinks = self.node.compute((*scores.shape[:-1], 1), sink) if has_sinks else None

@@ -13,7 +13,20 @@ from burnish.compiler.frontend.ops.contrib.cached_attention import Lengths, atte
 from burnish.compiler.frontend.ops.contrib.declarations import acting_as, contrib
 from burnish.compiler.frontend.ops.norms import rms_normalization
 from burnish.compiler.frontend.ops.views import replaced, reshaped
-from burnish.compiler.ir.expr import Expr, Tensor, cast, const, guard, inside, op, reduce, select, value_of
+from burnish.compiler.ir.expr import (
+    TRUE,
+    Expr,
+    Tensor,
+    cast,
+    combined,
+    const,
+    guard,
+    inside,
+    op,
+    reduce,
+    select,
+    value_of,
+)
 from burnish.compiler.ir.graph import Stage, axes_for
 from burnish.compiler.ir.index import Index, Shape, maximum, minimum
 from burnish.compiler.ir.scalars import FLOAT32, INT64, DType
@@ -173,8 +186,9 @@ def _positions(node: Context, given: Tensor | None, lengths: Lengths, batch: Ind
 
 def _largest(node: Context, last: Tensor, count: Callable[[Expr], Expr]) -> Index:
     """The largest of a count that follows from a sequence's length. All layers get the same symbol for it."""
-    axes, i = axes_for(last.shape)
-    return node.late_size(reduce("max", axes, op("max", count(cast(last[i], INT64) + 1), 0)))
+    axes, i = axes_for([maximum(extent, 1) for extent in last.shape])  # an empty batch needs a term too
+    exists = combined("and", [TRUE, *map(inside, i, last.shape)])
+    return node.late_size(reduce("max", axes, guard(exists, op("max", count(cast(last[i], INT64) + 1), 0), 0)))
 
 
 def _cached(
