@@ -19,7 +19,10 @@ _BASELINE_CPUS = {"x86_64": "x86-64", "aarch64": "generic", "wasm32": "generic"}
 
 @cache
 def _machine(triple: str, architecture: str, features: tuple[str, ...]) -> Any:
-    """A machine builds its tables of instructions for its first function, which takes as long as a small kernel."""
+    """A machine builds its tables of instructions for its first function, which takes as long as a small kernel.
+
+    So it is kept, and used only by the holder of the lock.
+    """
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     binding.initialize_native_asmparser()

@@ -9,6 +9,7 @@ from burnish.compiler.ir.node import walk
 from burnish.compiler.schedule.decisions import Decider
 from burnish.target import Target
 
+STREAM_COUNTS = (1, 2, 3, 4)  # of the places in memory from which a product with one row may read weights at once
 TASK_WORK = 8192  # element operations: about a microsecond, below which sharing a task out costs more than it saves
 
 

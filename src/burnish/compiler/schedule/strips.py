@@ -22,12 +22,12 @@ from burnish.compiler.ir.node import Node, find, rewrite, substitute
 from burnish.compiler.ir.program import STRIP
 from burnish.compiler.schedule.builder import NO_AXIS, LoopBuilder, accumulator, added, interleaved, lane_of
 from burnish.compiler.schedule.decisions import Decider
-from burnish.compiler.schedule.sizes import natural_lanes
+from burnish.compiler.schedule.sizes import STREAM_COUNTS, natural_lanes
 from burnish.target import CACHE_LINE_BYTES, Target
 
 PREFETCHED_ELEMENTS = 1024  # so far ahead, in all streams together; of the codes, that is 4 kB
 ROWS_PER_TASK = 256
-STREAMS = 2
+USUAL_STREAMS = 2  # more would not fit the registers of AVX2
 TASKS_PER_THREAD = 4  # with fewer, a task takes one stream only
 
 _Point = dict[Var, Index]
@@ -68,9 +68,9 @@ def decide(stage: Stage, target: Target, decider: Decider) -> StripsSchedule:
     heights = range(1, min(max(nominal(row.extent), 1), 12) + 1)
     rows = decider.among("rows", min(_tile_height(target), heights[-1]), heights)
     row_tiles = decider.part("row_tiles", ROWS_PER_TASK // rows, ceil_div(row.extent, rows))
-    counts = [count for count in (1, 2, 3, 4) if count <= nominal(strip.extent)]
-    has_tasks = nominal(strip.extent) >= STREAMS * TASKS_PER_THREAD * target.threads
-    streams = decider.among("streams", STREAMS if has_tasks and target.has_memory_operands else 1, counts)
+    counts = [count for count in STREAM_COUNTS if count <= nominal(strip.extent)]
+    has_tasks = nominal(strip.extent) >= USUAL_STREAMS * TASKS_PER_THREAD * target.threads
+    streams = decider.among("streams", USUAL_STREAMS if has_tasks and target.has_memory_operands else 1, counts)
     ahead = decider.among("prefetch", PREFETCHED_ELEMENTS // streams, (0, 256, 512, 1024, 2048, 4096))
     vectors = max(min(nominal(column.extent), STRIP) // lanes, 1) if target.has_memory_operands else 1
     interleave = target.multiplies_bytes and rows > 1 and decider.flag("interleave", True)
@@ -86,7 +86,7 @@ def lower(stage: Stage, schedule: StripsSchedule) -> Function:
     fixed = dict(zip(outer, place, strict=True))
 
     def strip_of(stream: Index) -> Index:
-        """The last stream may be shorter. It then computes the last strip again, and stores the same values."""
+        """The last stream may be shorter. Several tasks then store the same values for the last strip."""
         number = first + stream * per_stream
         if strip.extent % schedule.streams == 0:
             return number
@@ -100,12 +100,13 @@ def lower(stage: Stage, schedule: StripsSchedule) -> Function:
 
     height, tiles = schedule.rows, _tile_count(row.extent, schedule.rows)
     start, end = row_block * schedule.row_tiles, (row_block + 1) * schedule.row_tiles
-    for stream in code.loop(schedule.streams if height > 1 else 0):
-        own = strip_of(stream)
-        for tile in code.loop(tiles, start, minimum(end, tiles)):
-            top = code.let(minimum(tile * height, row.extent - height), row.extent)
-            # The registers hold the decoded weights of one vector only.
-            multiply((own,), tuple(top + n for n in range(height)), 1)
+    if height > 1:
+        for stream in code.loop(schedule.streams):
+            own = strip_of(stream)
+            for tile in code.loop(tiles, start, minimum(end, tiles)):
+                top = code.let(minimum(tile * height, row.extent - height), row.extent)
+                # The registers hold the decoded weights of one vector only.
+                multiply((own,), tuple(top + n for n in range(height)), 1)
     for single in code.loop(row.extent, maximum(tiles, start) * height, minimum(end * height, row.extent)):
         multiply(tuple(map(strip_of, range(schedule.streams))), (single,), schedule.vectors)
     return code.function(stage.output)

@@ -35,7 +35,8 @@ class Blocking:
             wanted = minimum(ceil_div(schedule.fewest_tasks, maximum(row_tasks, 1)), self.panel_count)
             self.panel_groups = maximum(self.panel_groups, wanted)
         grid = [*extents(operands.batch), self.group_count, self.panel_groups, self.blocks_per_group]
-        self.code = LoopBuilder(grid, "_amx" if schedule.amx else "_rows" if schedule.for_few_rows else "")
+        # The code for fewer rows will join this function, and must not have the same names.
+        self.code = LoopBuilder(grid, "_amx" if schedule.amx else "_many" if schedule.for_few_rows else "")
         *batch, self.group, self.panel_group, self.block = self.code.place
         self.batch = dict(zip(operands.batch, batch, strict=True))
 

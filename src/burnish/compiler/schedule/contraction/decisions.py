@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from math import gcd
 
 from burnish.compiler.ir.expr import Load
 from burnish.compiler.ir.graph import Stage
@@ -16,6 +15,7 @@ from burnish.compiler.schedule.contraction.operands import LONGEST_SEGMENT, Oper
 from burnish.compiler.schedule.contraction.pairing import PERIOD
 from burnish.compiler.schedule.contraction.segments import STEP_MULTIPLE, Segments
 from burnish.compiler.schedule.decisions import Decider, following, part_sizes
+from burnish.compiler.schedule.sizes import STREAM_COUNTS
 from burnish.target import CACHE_LINE_BYTES, Target
 
 FMA_IN_FLIGHT = 8  # two units with a latency of four cycles: a tile with fewer accumulators waits for them
@@ -29,7 +29,7 @@ LIGHT_EPILOGUE = 32  # nodes: a larger epilogue is a loop by default
 SEGMENTS = (128, 192, 256, 384, 512, 768, 1024)  # the lengths that a segment may have
 COLUMNS_PER_TASK = 384  # if a task's rows are worth using for several panels
 LEAST_SHARED_BYTES = 96 * 1024  # of weights for one row, which take a microsecond: handing over a part may take as long
-MOST_STREAMS = 4  # of weights that a single row reads at once
+MOST_IMBALANCE = 1.05  # the factor by which wider tiles may lengthen the busiest thread's share of a single row
 FEWEST_PAIRED_ROWS = 48  # in a task of Winograd's inner product: with fewer it waits for the weights
 
 
@@ -41,7 +41,7 @@ class ContractionSchedule:
     block_tiles: int  # in one task, at most, and likewise evened out
     group_blocks: int  # that are multiplied by one panel before the next panel's turn
     unroll: int  # of the innermost loop over the depth
-    prefetch: bool  # whether the next panel of a constant is prefetched, or the next block of a variable
+    prefetch: bool  # whether the next panel of a constant is prefetched, or the next chunk of a variable
     loop_epilogue: bool  # whether the epilogue is a loop over the tile's rows in memory, or written out for each
     segment: int = 0  # the most steps of the depth to take at a time; or 0 for all, as far as accuracy allows
     panels: int = 1  # in one task
@@ -55,7 +55,7 @@ class ContractionSchedule:
 def decide(stage: Stage, target: Target, decider: Decider) -> ContractionSchedule:
     if amx.can_run(stage, target) and decider.flag("amx", amx.pays(stage, Operands.of(stage).sizes[1], target)):
         return _decide_for_amx(stage, target, decider)
-    return _with_single_row(Operands.of(stage), _decide_for_vectors(stage, target, decider), target)
+    return _with_single_row(Operands.of(stage), _decide_for_vectors(stage, target, decider), target, decider)
 
 
 def _decide_for_amx(stage: Stage, target: Target, decider: Decider) -> ContractionSchedule:
@@ -69,7 +69,10 @@ def _decide_for_amx(stage: Stage, target: Target, decider: Decider) -> Contracti
     strip, for_few_rows = strip_width(operands, target) or vectors * AMX_SIDE, None
     if not isinstance(row_count, int):
         plain = _decide_for_vectors(stage, target, Decider(following({"lanes": AMX_SIDE})))
-        for_few_rows = amx.fewest_rows(stage, target), _with_single_row(operands, replace(plain, strip=strip), target)
+        for_few_rows = (
+            amx.fewest_rows(stage, target),
+            _with_single_row(operands, replace(plain, strip=strip), target, decider),
+        )
     return ContractionSchedule(
         lanes=AMX_SIDE,
         vectors=vectors,
@@ -94,9 +97,9 @@ def _decide_for_vectors(stage: Stage, target: Target, decider: Decider) -> Contr
     lanes = _decide_lanes(operands, target, decider)
     # Only measuring can tell: it gains with the core to itself, and loses beside a busy hyperthread.
     pairing = _can_pair(stage, operands, lanes) and not target.shares_weights and decider.flag("pairing", False)
-    # So few rows use `b` only once, and wait for memory. A task then takes a whole block, and prefetches the next.
-    streams_blocks = operands.is_in_blocks and isinstance(row_count, int) and m <= 2 * MOST_ROWS
-    rows, vectors = _decide_tile(row_count, m, n, lanes, pairing, streams_blocks, target, decider)
+    # So few rows use `b` only once, and wait for memory. A task then takes a whole chunk, and prefetches the next.
+    takes_chunks = operands.is_in_chunks and isinstance(row_count, int) and m <= 2 * MOST_ROWS
+    rows, vectors = _decide_tile(row_count, m, n, lanes, pairing, takes_chunks, target, decider)
     width, tiles = vectors * lanes, -(-m // rows)
     panel_count = -(-n // width)
     weights_stay = operands.is_packed and batch * n * k * operands.b.dtype.itemsize <= target.l2_bytes // 2
@@ -127,7 +130,7 @@ def _decide_for_vectors(stage: Stage, target: Target, decider: Decider) -> Contr
             panels -= 1
         else:
             block_tiles = -(-min(block_tiles, tiles) // 2)
-    if streams_blocks or (target.threads > 1 and _is_too_small_to_share(operands)):
+    if takes_chunks or (target.threads > 1 and _is_too_small_to_share(operands)):
         may_take_panels, panels = True, panel_count
     block_tiles = decider.part("block_tiles", block_tiles, ceil_div(row_count, rows))
     is_streamed = operands.is_packed or (operands.is_in_strips and not segment)  # so the next panel follows this one
@@ -139,7 +142,7 @@ def _decide_for_vectors(stage: Stage, target: Target, decider: Decider) -> Contr
         unroll = 1
     steps = nominal(operands.merged_depth[1][-1].extent)
     unrolls = () if pairing else (count for count in (1, 2, 4, 8) if count == 4 or 2 * count <= steps)
-    prefetches = streams_blocks or (tiles > 1 and (not weights_stay or m <= MOST_COLD_ROWS))
+    prefetches = takes_chunks or (tiles > 1 and (not weights_stay or m <= MOST_COLD_ROWS))
     return ContractionSchedule(
         lanes=lanes,
         vectors=vectors,
@@ -147,7 +150,7 @@ def _decide_for_vectors(stage: Stage, target: Target, decider: Decider) -> Contr
         block_tiles=block_tiles,
         group_blocks=decider.part("group_blocks", group_blocks, ceil_div(row_count, rows * block_tiles)),
         unroll=decider.among("unroll", unroll, unrolls),
-        prefetch=(is_streamed or streams_blocks) and decider.flag("prefetch", prefetches),
+        prefetch=(is_streamed or takes_chunks) and decider.flag("prefetch", prefetches),
         loop_epilogue=decider.flag("loop_epilogue", len(stage.body.descendants) >= LIGHT_EPILOGUE),
         segment=segment,
         panels=decider.part("panels", panels, panel_count) if may_take_panels else 1,
@@ -157,29 +160,24 @@ def _decide_for_vectors(stage: Stage, target: Target, decider: Decider) -> Contr
     )
 
 
-def _with_single_row(operands: Operands, schedule: ContractionSchedule, target: Target) -> ContractionSchedule:
+def _with_single_row(
+    operands: Operands, schedule: ContractionSchedule, target: Target, decider: Decider
+) -> ContractionSchedule:
     """Suit the schedule to a run with one row, as in a language model's step, if the weights overflow the L2 cache.
 
-    That run waits for memory, and a core reads faster from several places at once. So a tile that is always alone reads
-    narrow strips. If the rows are free, such a run gets a tile of its own, which spans several of the usual panels: as
-    many as the registers hold, and as leave the threads' shares even.
+    That run waits for memory, and a core reads faster from several places at once. So its tile spans several strips of
+    weights. If the rows are free, it is a tile of its own, and the strips are the panels of the usual one.
     """
     (_, _, n, k), row_count = operands.sizes, product(extents(operands.rows))
-    is_streamed = (operands.is_packed or operands.is_in_strips) and not (operands.widens or schedule.pairing)
+    reads_weights = (operands.is_packed or operands.is_in_strips) and not (operands.widens or schedule.pairing)
     is_large = not operands.batch and n * k * operands.b.dtype.itemsize > target.l2_bytes
-    if not (is_streamed and is_large) or nonnegative(row_count - 2):
+    if not (reads_weights and is_large) or nonnegative(row_count - 2):
         return schedule
     if isinstance(row_count, int):
-        return replace(schedule, strip=schedule.strip or gcd(schedule.vectors, 2) * schedule.lanes)
+        strip_vectors = 2 if schedule.vectors % 2 == 0 else 1
+        return replace(schedule, strip=schedule.strip or strip_vectors * schedule.lanes)
     strip = STRIP if operands.is_in_strips else schedule.strip or schedule.vectors * schedule.lanes
-
-    def busiest_share(streams: int) -> int:
-        return -(-n // (streams * strip * target.threads)) * streams
-
-    fitting = range(1, min(MOST_STREAMS, (target.registers - 2) * schedule.lanes // strip) + 1)
-    streams = max((count for count in fitting if busiest_share(count) <= 1.05 * busiest_share(1)), default=1)
-    if streams == 1:
-        return schedule
+    streams = _decide_streams(n, strip, schedule.lanes, target, decider)
     single = ContractionSchedule(
         lanes=schedule.lanes,
         vectors=streams * strip // schedule.lanes,
@@ -191,7 +189,19 @@ def _with_single_row(operands: Operands, schedule: ContractionSchedule, target: 
         loop_epilogue=True,
         strip=strip,
     )
-    return replace(schedule, for_few_rows=(2, single))
+    return replace(schedule, for_few_rows=(2, single)) if streams > 1 else schedule
+
+
+def _decide_streams(columns: int, strip: int, lanes: int, target: Target, decider: Decider) -> int:
+    """How many strips a single row reads at once. The default is the most that leave the threads' shares even."""
+
+    def busiest_share(streams: int) -> int:
+        return -(-columns // (streams * strip * target.threads)) * streams
+
+    accumulators = target.registers - 2  # the others hold an element of the row, and a vector of weights
+    counts = [count for count in STREAM_COUNTS if count * strip <= accumulators * lanes]
+    even = [count for count in counts if busiest_share(count) <= MOST_IMBALANCE * busiest_share(1)]
+    return decider.among("streams", max(even, default=1), counts)
 
 
 def strip_width(operands: Operands, target: Target) -> int:
@@ -244,14 +254,14 @@ def _decide_segment(operands: Operands, width: int, weights_stay: bool, target: 
 
 
 def _decide_tile(
-    row_count: Index, m: int, n: int, lanes: int, pairing: bool, is_even: bool, target: Target, decider: Decider
+    row_count: Index, m: int, n: int, lanes: int, pairing: bool, must_divide: bool, target: Target, decider: Decider
 ) -> tuple[int, int]:
     """The rows and vectors of the register tile, for a product that typically has `m` rows and `n` columns.
 
-    With `is_even`, the default width divides the columns if any does, so that `b` can be read in place.
+    With `must_divide`, the default width divides the columns if any does, so that `b` can be read in place.
     """
     widths = (count for count in VECTORS if (count - 1) * lanes < n and 2 * count < target.registers)
-    suitable = tuple(count for count in VECTORS if is_even and n % (count * lanes) == 0) or VECTORS
+    suitable = tuple(count for count in VECTORS if must_divide and n % (count * lanes) == 0) or VECTORS
     vectors = decider.among("vectors", _best_tile(m, n / lanes, suitable, pairing, target)[1], widths)
     heights = part_sizes(row_count, range(1, min((target.registers - 1) // vectors, 2 * MOST_ROWS + 1)))
     may_spill = target.has_memory_operands and not pairing
@@ -276,19 +286,17 @@ def _fits(rows: int, vectors: int, pairing: bool, target: Target) -> bool:
 def _best_tile(
     row_count: int, vector_count: float, widths: tuple[int, ...], pairing: bool, target: Target
 ) -> tuple[int, int]:
-    def cost(tile: tuple[int, int]) -> tuple[float, int, int, int]:
+    def cost(tile: tuple[int, int]) -> tuple[float, int, int]:
         """Estimated cycles relative to the FMA peak.
 
-        Ties go to the larger tile. Then they go to one with fewer loads if it wastes no lanes, as AVX2's 4 x 3 may
-        against 6 x 2, and last to more rows, which read less of the panel for each FMA.
+        Ties go to the larger tile, and then to more rows: both need fewer loads for each FMA. AVX2's 4 x 3 is up to 3%
+        faster than 6 x 2 on a Zen 3, but takes every register, and LLVM spills it for other CPUs.
         """
         rows, vectors = tile
         tiles, panels = -(-row_count // rows), -(-vector_count // vectors)
         height = row_count / tiles
         step = max(height * vectors, FMA_IN_FLIGHT, (height + vectors) / LOADS_PER_FMA) + (height + vectors) / 8
-        is_tight = target.registers < 32 and panels * vectors <= 1.01 * vector_count
-        loads = rows + vectors if is_tight else target.registers
-        return round(tiles * panels * step / (row_count * vector_count), 1), -rows * vectors, loads, -rows
+        return round(tiles * panels * step / (row_count * vector_count), 1), -rows * vectors, -rows
 
     tiles = ((rows, vectors) for rows in range(1, min(row_count, MOST_ROWS) + 1) for vectors in widths)
     return min((tile for tile in tiles if _fits(*tile, pairing, target)), key=cost)

@@ -27,7 +27,7 @@ from burnish.compiler.schedule.builder import LONGEST_FLOAT32_SUM
 from burnish.compiler.schedule.contraction.instructions import DOT_PRODUCTS
 
 LONGEST_SEGMENT = 1024
-LARGEST_BLOCK = 16384  # elements
+LARGEST_CHUNK = 16384  # elements: such a chunk and the next fit in any L2 cache
 
 
 @dataclass(frozen=True)
@@ -126,13 +126,13 @@ class Operands:
         return b.indices == (offset,) and nonnegative(b.tensor.size - strips * depth.extent * STRIP)
 
     @cached_property
-    def is_in_blocks(self) -> bool:
-        """Whether each matrix of `b` is a small, dense block of a variable, as a chunk of a key/value cache is."""
+    def is_in_chunks(self) -> bool:
+        """Whether each matrix of `b` is a small, dense chunk of a variable, as in the attention of a step."""
         b, (depth, *others), column = self.b, self.depth, self.column
         if not isinstance(b, Load) or b.tensor.role == "constant" or others or contains(Lookup, b) or not self.batch:
             return False
         strides = stride(b.indices[0], depth), stride(b.indices[0], column)
-        is_small = isinstance(size := depth.extent * column.extent, int) and size <= LARGEST_BLOCK
+        is_small = isinstance(size := depth.extent * column.extent, int) and size <= LARGEST_CHUNK
         return is_small and strides in ((column.extent, 1), (1, depth.extent))
 
     @cached_property

@@ -83,10 +83,10 @@ class Panels:
                 f"packed_for_{stage.output}", (product(self.packing.shape),), operands.b.dtype, "constant"
             )
             self.recipes[self.tensor] = self.packing
-        self._block = None  # the first element of the block that the task reads, if it prefetches the next
-        if task.schedule.prefetch and operands.is_in_blocks:
-            (self._block,) = find(Load, substitute(operands.b, task.batch | {operands.depth[0]: 0, operands.column: 0}))
-        self.stored = self.tensor if self._block is None else self._block.tensor  # what is read from memory
+        self._chunk = None  # the first element of the chunk that the task reads, if it prefetches the next
+        if task.schedule.prefetch and operands.is_in_chunks:
+            (self._chunk,) = find(Load, substitute(operands.b, task.batch | {operands.depth[0]: 0, operands.column: 0}))
+        self.stored = self.tensor if self._chunk is None else self._chunk.tensor  # what is read from memory
         if operands.widens:
             self.tensor = task.code.scratch(task.segments.longest * task.width, operands.b.dtype)
         self._strip_size = self.packing.shape[-2] * self.strip if self.packing else 0
@@ -173,8 +173,8 @@ class Panels:
     def following(self, panel: Panel, segment: Segment) -> Index:
         """Where the weights start that are new after this segment of this panel, for this task or the next."""
         task, segments, strip = self.task, self.task.segments, self.strip
-        if self._block is not None:  # each panel's turn fetches a part of the next block, in the order of memory
-            return self._block.indices[0] + (task.operands.column.extent + panel.number * task.width) * task.depth
+        if self._chunk is not None:  # each panel's turn fetches a part of the next chunk, in the order of memory
+            return self._chunk.indices[0] + (task.operands.column.extent + panel.number * task.width) * task.depth
         if self.packing is None:
             return (panel.number + 1) * task.width * task.depth
         known = strip - gcd(task.width, strip)  # at most so many of a panel's columns came with the one before
@@ -191,7 +191,7 @@ class Panels:
 
     def lookahead(self, following: Index, sharer: Index, pace: Index) -> Lookahead | None:
         """The share of the tile with the number `sharer`, if there is prefetching. Tiles take the runs in turn."""
-        if not self.task.schedule.prefetch or (self.stored.role != "constant" and self._block is None):
+        if not self.task.schedule.prefetch or (self.stored.role != "constant" and self._chunk is None):
             return None
         run, turn = sharer % self._runs, sharer // self._runs
         start = following + run * self._strip_size + self.task.segments.longest * turn * pace
