@@ -73,13 +73,14 @@ class Bench:
             finally:
                 it.kill()
 
-    def reads_per_second(self, size: int) -> float:
+    def reads_per_second(self, size: int) -> list[float]:
+        """For each pattern of reading."""
         program, flags = self.folder / "read_memory", ["-O2", "-march=native", "-pthread"]
         subprocess.run(["cc", *flags, HERE / "read_memory.c", "-o", program], check=True)
-        return float(subprocess.check_output([program.absolute(), str(size), str(self.threads)]))
+        return list(map(float, subprocess.check_output([program.absolute(), str(size), str(self.threads)]).split()))
 
     def race(self, model: Model, files: dict[str, Path], prompts: tuple[int, ...]) -> Iterator[Row]:
-        """The engines take turns. One with several settings gets, in each row, the best of their medians."""
+        """The engines take turns. One with several settings gets the best of their medians, and so does memory."""
         with ExitStack() as stack:
             engines = {name: stack.enter_context(self.engine(name, path)) for name, path in files.items()}
             for generate in engines.values():
@@ -94,7 +95,8 @@ class Bench:
                         prompt_rates[name].append(length / (first - result["start"]))
                         step_rates[name].append((NEW_TOKENS - 1) / (last - first))
                     memory_rates.append(self.reads_per_second(size))
-                head, memory = {"Model": model.name, "Prompt": str(length)}, statistics.median(memory_rates)
+                head = {"Model": model.name, "Prompt": str(length)}
+                memory = max(map(statistics.median, zip(*memory_rates, strict=True)))
                 share = statistics.median(step_rates["burnish"]) / memory
                 limit = {"Memory allows": f"{memory:.0f} ({memory * size / 1e9:.1f} GB/s)", "Share": f"{share:.0%}"}
                 yield head | {"Tokens/s of": "generation"} | _against_peers(step_rates) | limit

@@ -1,7 +1,7 @@
 /* How often in a second this machine can read so many bytes: read_memory BYTES THREADS.
  *
  * This bounds generation, which reads every weight for each token. It tries one to eight streams in a thread, with and
- * without prefetching, on huge pages, and prints the rate of the fastest way.
+ * without prefetching, on huge pages, and prints the rate of each of these patterns.
  */
 #define _GNU_SOURCE
 #include <pthread.h>
@@ -57,7 +57,6 @@ int main(int argc, char **argv) {
     madvise(lines, room, MADV_HUGEPAGE);
     memset(lines, 1, room);
 
-    double best = 0;
     for (size_t streams = 1; streams <= MOST_STREAMS; streams *= 2)
         for (int prefetches = 0; prefetches < 2; prefetches++) {
             pthread_t ids[MOST_THREADS];
@@ -69,9 +68,7 @@ int main(int argc, char **argv) {
                 if (pthread_create(&ids[n], NULL, read_share, &shares[n])) return 1;
             }
             for (size_t n = 0; n < threads; n++) pthread_join(ids[n], NULL);
-            double rate = PASSES / (now() - start);
-            if (rate > best) best = rate;
+            printf("%f\n", PASSES / (now() - start));
         }
-    printf("%f\n", best);
     return 0;
 }
