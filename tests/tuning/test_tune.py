@@ -244,8 +244,8 @@ def test_a_huge_range_is_judged_at_its_small_sizes(monkeypatch):
 
 
 def test_many_failures_are_reported():
-    fake = Fake(lambda work, schedule: 1e-5 if schedule in defaults else "build")
-    defaults = [task.space.default for task in tuning.extract_tasks(MODEL)]
+    fake = Fake(lambda work, schedule: 1e-5 if schedule == defaults[work.text] else "build")
+    defaults = {task.work.text: task.space.default for task in tuning.extract_tasks(MODEL)}
     with pytest.warns(UserWarning, match="15 of 16 trials failed, as with build: as planned"):
         burnish.tune(MODEL, trials=16, **fake.parts)
 
