@@ -15,6 +15,7 @@ LEAST_GAIN = 0.05
 
 # A contraction's decisions that came with code revision 3, each with the option that older code always took.
 _BEFORE_REVISION_3 = {"lanes": max, "pairing": min, "segment": min}
+_OTHER_MICROKERNELS = (".amx", ".streaming")  # the decisions that choose them
 
 
 def lookup_schedule(sources: Sources, kernel: Kernel, target: Target) -> Plan:
@@ -35,7 +36,7 @@ def fitted(kernel: Kernel, target: Target, schedule: Decisions, *, is_old: bool 
 
     Decisions that it leaves out get their defaults. But if it `is_old`, it keeps the code that it was measured with.
     """
-    schedule = with_amx_stated(schedule)
+    schedule = with_microkernels_stated(schedule)
     follow = following(schedule)
 
     def pick(name: str, default: int, options: tuple[int, ...]) -> int:
@@ -45,19 +46,19 @@ def fitted(kernel: Kernel, target: Target, schedule: Decisions, *, is_old: bool 
         return follow(name, default, options)
 
     plan = make_plan(kernel, target, pick)
-    taken = {name: 0 for name in schedule if name.endswith(".amx")} | plan.values  # a target may lack that choice
+    taken = {name: 0 for name in schedule if name.endswith(_OTHER_MICROKERNELS)} | plan.values  # if it lacks them
     if target.shares_weights:  # Winograd's inner product needs weights of its own, so it is off and not a decision.
         taken = {name: 0 for name in schedule if name.endswith(".pairing")} | taken
     return plan if schedule.items() <= taken.items() else None
 
 
-def with_amx_stated(schedule: Decisions) -> Decisions:
-    """A schedule from a target without AMX has no decision about it, and must not get the default for that.
+def with_microkernels_stated(schedule: Decisions) -> Decisions:
+    """A schedule from a target or a version that had only the usual microkernel must not get another by default.
 
-    Its products are known by `loop_epilogue`, a decision that only those on the vector units have.
+    Its products are known by `loop_epilogue`, a decision that only the usual one has.
     """
     stages = (name.removesuffix(".loop_epilogue") for name in schedule if name.endswith(".loop_epilogue"))
-    return {**{f"{stage}.amx": 0 for stage in stages}, **schedule}
+    return {**{stage + other: 0 for stage in stages for other in _OTHER_MICROKERNELS}, **schedule}
 
 
 def _promising_changes(found: Found, default: Decisions) -> Decisions:

@@ -103,6 +103,11 @@ class Target:
         """Whether the CPU runs a vector in two halves, so that vectors of half the width are as fast."""
         return self.cpu == "znver4" and self.vector_bytes == 64
 
+    @property
+    def prefetched_bytes(self) -> int:
+        """How far ahead a core that waits for memory prefetches, in all its streams. A Zen 3 loses 4% at 4 kB."""
+        return 2 * KIB if self.cpu.startswith("znver") else 4 * KIB
+
     def lanes(self, item_bytes: int) -> int:
         return self.vector_bytes // item_bytes
 

@@ -179,12 +179,24 @@ def lane_of(lanes: int) -> Index:
 
 def transposed(rows: Sequence[Expr]) -> Sequence[Expr]:
     """Transpose a square matrix whose rows are vectors, by exchanging ever smaller blocks across the diagonal."""
-    size = len(rows)
+    for block, low, high in _exchanges(len(rows)):
+        rows = [Shuffle(rows[n & ~block], rows[n | block], high if n & block else low) for n in range(len(rows))]
+    return rows
+
+
+def sums_of_each(rows: Sequence[Expr]) -> Expr:
+    """The vector of the sums of as many vectors as it has lanes. It is `transposed`, with pairs added on the way."""
+    for block, low, high in _exchanges(len(rows)):
+        pairs = zip(rows[:block], rows[block:], strict=True)
+        rows = [Shuffle(*pair, low) + Shuffle(*pair, high) for pair in pairs]
+    return rows[0]
+
+
+def _exchanges(size: int) -> Iterator[tuple[int, tuple[int, ...], tuple[int, ...]]]:
+    """For each size of block, the lanes that two rows that far apart take from both when they exchange blocks."""
     for block in (size >> n for n in range(1, size.bit_length())):
         low = tuple(size + n - block if n & block else n for n in range(size))
-        high = tuple(pick + block for pick in low)
-        rows = [Shuffle(rows[n & ~block], rows[n | block], high if n & block else low) for n in range(size)]
-    return rows
+        yield block, low, tuple(pick + block for pick in low)
 
 
 def interleaved(code: LoopBuilder, values: Sequence[Expr]) -> list[Expr]:

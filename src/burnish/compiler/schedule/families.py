@@ -10,12 +10,19 @@ from burnish.compiler.ir.loops import Function
 from burnish.compiler.ir.program import Recipe
 from burnish.compiler.ir.sweeps import Argsort, PrefixScan
 from burnish.compiler.schedule import argsort, contraction, nest, row, scan, strips
+from burnish.compiler.schedule.contraction import streaming
 from burnish.compiler.schedule.decisions import Decider
 from burnish.compiler.schedule.functions import expand_functions
 from burnish.compiler.schedule.requantising import shorten_requantising
 from burnish.target import Target
 
-Schedule: TypeAlias = contraction.ContractionSchedule | nest.NestSchedule | row.RowSchedule | strips.StripsSchedule
+Schedule: TypeAlias = (
+    contraction.ContractionSchedule
+    | streaming.StreamingSchedule
+    | nest.NestSchedule
+    | row.RowSchedule
+    | strips.StripsSchedule
+)
 
 
 @lru_cache(maxsize=1024)
@@ -45,6 +52,8 @@ def lower(stage: Stage, schedule: Schedule) -> tuple[Function, Mapping[Tensor, R
     stage = expanded(stage)
     if isinstance(schedule, contraction.ContractionSchedule):
         return contraction.lower(stage, schedule)
+    if isinstance(schedule, streaming.StreamingSchedule):
+        return streaming.lower(stage, schedule), {}
     if isinstance(schedule, row.RowSchedule):
         return row.lower(stage, schedule), {}
     if isinstance(schedule, strips.StripsSchedule):

@@ -10,6 +10,8 @@ from burnish.compiler.schedule.decisions import Decider
 from burnish.target import Target
 
 STREAM_COUNTS = (1, 2, 3, 4)  # of the places in memory from which a product with one row may read weights at once
+USUAL_STREAMS = 2  # more gain nothing once there is arithmetic to do, and would not fit the registers of AVX2
+TASKS_PER_THREAD = 4  # with fewer, the threads' shares would be uneven
 TASK_WORK = 8192  # element operations: about a microsecond, below which sharing a task out costs more than it saves
 
 
@@ -25,6 +27,17 @@ def decide_lanes(stage: Stage, target: Target, extent: Index, decider: Decider) 
     """Decide the vector width. Half the natural width is an option where it might avoid a masked tail."""
     lanes = natural_lanes(stage, target, extent)
     return decider.among("lanes", lanes, [lanes // 2] if lanes > 4 and extent % lanes != 0 else [])
+
+
+def usual_streams(count: int, target: Target) -> int:
+    """How many of `count` runs of memory one task reads at once by default."""
+    return USUAL_STREAMS if count >= USUAL_STREAMS * TASKS_PER_THREAD * target.threads else 1
+
+
+def decide_prefetch(streams: int, item_bytes: int, target: Target, decider: Decider) -> int:
+    """Decide how many elements ahead each of so many streams is prefetched, or 0 for not at all."""
+    default = target.prefetched_bytes // (streams * item_bytes)
+    return decider.among("prefetch", default, (0, 256, 512, 1024, 2048, 4096))
 
 
 @lru_cache(maxsize=1024)

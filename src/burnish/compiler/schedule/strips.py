@@ -20,15 +20,13 @@ from burnish.compiler.ir.index import Index, Shape, Var, ceil_div, extents, maxi
 from burnish.compiler.ir.loops import Function, Prefetch
 from burnish.compiler.ir.node import Node, find, rewrite, substitute
 from burnish.compiler.ir.program import STRIP
+from burnish.compiler.ir.scalars import INT32
 from burnish.compiler.schedule.builder import NO_AXIS, LoopBuilder, accumulator, added, interleaved, lane_of
 from burnish.compiler.schedule.decisions import Decider
-from burnish.compiler.schedule.sizes import STREAM_COUNTS, natural_lanes
+from burnish.compiler.schedule.sizes import STREAM_COUNTS, decide_prefetch, natural_lanes, usual_streams
 from burnish.target import CACHE_LINE_BYTES, Target
 
-PREFETCHED_ELEMENTS = 1024  # so far ahead, in all streams together; of the codes, that is 4 kB
 ROWS_PER_TASK = 256
-USUAL_STREAMS = 2  # more would not fit the registers of AVX2
-TASKS_PER_THREAD = 4  # with fewer, a task takes one stream only
 
 _Point = dict[Var, Index]
 
@@ -69,9 +67,9 @@ def decide(stage: Stage, target: Target, decider: Decider) -> StripsSchedule:
     rows = decider.among("rows", min(_tile_height(target), heights[-1]), heights)
     row_tiles = decider.part("row_tiles", ROWS_PER_TASK // rows, ceil_div(row.extent, rows))
     counts = [count for count in STREAM_COUNTS if count <= nominal(strip.extent)]
-    has_tasks = nominal(strip.extent) >= USUAL_STREAMS * TASKS_PER_THREAD * target.threads
-    streams = decider.among("streams", USUAL_STREAMS if has_tasks and target.has_memory_operands else 1, counts)
-    ahead = decider.among("prefetch", PREFETCHED_ELEMENTS // streams, (0, 256, 512, 1024, 2048, 4096))
+    usual = usual_streams(nominal(strip.extent), target) if target.has_memory_operands else 1
+    streams = decider.among("streams", usual, counts)
+    ahead = decide_prefetch(streams, INT32.itemsize, target, decider)  # the codes are in words
     vectors = max(min(nominal(column.extent), STRIP) // lanes, 1) if target.has_memory_operands else 1
     interleave = target.multiplies_bytes and rows > 1 and decider.flag("interleave", True)
     return StripsSchedule(lanes, vectors, rows, row_tiles, streams, ahead, interleave)

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from burnish.records.database import Database
-from burnish.records.lookup import with_amx_stated
+from burnish.records.lookup import with_microkernels_stated
 from burnish.records.record import Record
 from burnish.records.sources import Sources
 from burnish.tuning.search.space import key_of
@@ -28,7 +28,7 @@ def resume(tasks: Sequence[Task], database: Database) -> list[Record]:
         if record.revision != CODE_REVISION and len(older[record.key]) < OLD_SEEDS:
             older[record.key].append(record)
     for task in tasks:
-        task.seeds += [task.space.complete(with_amx_stated(record.schedule)) for record in older[task.key]]
+        task.seeds += [task.space.complete(with_microkernels_stated(record.schedule)) for record in older[task.key]]
     return current
 
 
@@ -59,7 +59,9 @@ def seed(tasks: Sequence[Task], sources: Sources) -> None:
     """Give each task schedules to try first: choices for the same work, then what tuning changed for similar work."""
     for task in tasks:
         key = task.cpu, task.threads, task.work
-        task.seeds += [task.space.complete(with_amx_stated(found.record.schedule)) for found in sources.find(*key)]
+        task.seeds += [
+            task.space.complete(with_microkernels_stated(found.record.schedule)) for found in sources.find(*key)
+        ]
         for found in sources.similar(*key):
             default = found.record.default or {}
             changes = {name: value for name, value in found.record.schedule.items() if default.get(name) != value}

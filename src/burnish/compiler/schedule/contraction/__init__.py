@@ -10,6 +10,8 @@ panels at compile time, and anything else by each task.
             for panel, for tile in the block:                                        (lowering.py)
                 for k in the segment: tile += a[rows, k] * panel[k]                  (microkernel.py)
                 add the tile to its totals; after the last segment, store its epilogue
+
+A few rows that meet many small matrices have loops of their own (streaming.py).
 """
 
 from burnish.compiler.schedule.contraction.decisions import ContractionSchedule, decide

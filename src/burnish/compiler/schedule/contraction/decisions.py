@@ -9,13 +9,14 @@ from burnish.compiler.ir.index import Index, ceil_div, extents, nominal, nonnega
 from burnish.compiler.ir.loops import AMX_SIDE
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.program import STRIP
+from burnish.compiler.schedule.contraction import streaming
 from burnish.compiler.schedule.contraction.amx import defaults as amx
 from burnish.compiler.schedule.contraction.amx.pieces import TILE_ROWS
 from burnish.compiler.schedule.contraction.operands import LONGEST_SEGMENT, Operands
 from burnish.compiler.schedule.contraction.pairing import PERIOD
 from burnish.compiler.schedule.contraction.segments import STEP_MULTIPLE, Segments
 from burnish.compiler.schedule.decisions import Decider, following, part_sizes
-from burnish.compiler.schedule.sizes import STREAM_COUNTS
+from burnish.compiler.schedule.sizes import STREAM_COUNTS, TASKS_PER_THREAD
 from burnish.target import CACHE_LINE_BYTES, Target
 
 FMA_IN_FLIGHT = 8  # two units with a latency of four cycles: a tile with fewer accumulators waits for them
@@ -24,7 +25,6 @@ VECTORS = (1, 2, 3, 4, 6, 8)  # the widths that a tile may have
 MOST_ROWS = 6  # of a default tile, since each row may need a pointer register
 ROWS_PER_FETCH = 256  # that use a panel before the next is fetched, if the weights do not stay in the cache
 MOST_COLD_ROWS = 256  # with so few, even weights that fit in the cache are worth prefetching: other kernels evict them
-TASKS_PER_THREAD = 4
 LIGHT_EPILOGUE = 32  # nodes: a larger epilogue is a loop by default
 SEGMENTS = (128, 192, 256, 384, 512, 768, 1024)  # the lengths that a segment may have
 COLUMNS_PER_TASK = 384  # if a task's rows are worth using for several panels
@@ -41,7 +41,7 @@ class ContractionSchedule:
     block_tiles: int  # in one task, at most, and likewise evened out
     group_blocks: int  # that are multiplied by one panel before the next panel's turn
     unroll: int  # of the innermost loop over the depth
-    prefetch: bool  # whether the next panel of a constant is prefetched, or the next chunk of a variable
+    prefetch: bool  # whether the next panel of a constant is prefetched
     loop_epilogue: bool  # whether the epilogue is a loop over the tile's rows in memory, or written out for each
     segment: int = 0  # the most steps of the depth to take at a time; or 0 for all, as far as accuracy allows
     panels: int = 1  # in one task
@@ -52,7 +52,9 @@ class ContractionSchedule:
     for_few_rows: "tuple[int, ContractionSchedule] | None" = None  # (count, schedule for a run with fewer rows)
 
 
-def decide(stage: Stage, target: Target, decider: Decider) -> ContractionSchedule:
+def decide(stage: Stage, target: Target, decider: Decider) -> ContractionSchedule | streaming.StreamingSchedule:
+    if streaming.can_run(Operands.of(stage), target) and decider.flag("streaming", True):
+        return streaming.decide(Operands.of(stage), target, decider)
     if amx.can_run(stage, target) and decider.flag("amx", amx.pays(stage, Operands.of(stage).sizes[1], target)):
         return _decide_for_amx(stage, target, decider)
     return _with_single_row(Operands.of(stage), _decide_for_vectors(stage, target, decider), target, decider)
@@ -97,9 +99,7 @@ def _decide_for_vectors(stage: Stage, target: Target, decider: Decider) -> Contr
     lanes = _decide_lanes(operands, target, decider)
     # Only measuring can tell: it gains with the core to itself, and loses beside a busy hyperthread.
     pairing = _can_pair(stage, operands, lanes) and not target.shares_weights and decider.flag("pairing", False)
-    # So few rows use `b` only once, and wait for memory. A task then takes a whole chunk, and prefetches the next.
-    takes_chunks = operands.is_in_chunks and isinstance(row_count, int) and m <= 2 * MOST_ROWS
-    rows, vectors = _decide_tile(row_count, m, n, lanes, pairing, takes_chunks, target, decider)
+    rows, vectors = _decide_tile(row_count, m, n, lanes, pairing, target, decider)
     width, tiles = vectors * lanes, -(-m // rows)
     panel_count = -(-n // width)
     weights_stay = operands.is_packed and batch * n * k * operands.b.dtype.itemsize <= target.l2_bytes // 2
@@ -130,7 +130,7 @@ def _decide_for_vectors(stage: Stage, target: Target, decider: Decider) -> Contr
             panels -= 1
         else:
             block_tiles = -(-min(block_tiles, tiles) // 2)
-    if takes_chunks or (target.threads > 1 and _is_too_small_to_share(operands)):
+    if target.threads > 1 and _is_too_small_to_share(operands):
         may_take_panels, panels = True, panel_count
     block_tiles = decider.part("block_tiles", block_tiles, ceil_div(row_count, rows))
     is_streamed = operands.is_packed or (operands.is_in_strips and not segment)  # so the next panel follows this one
@@ -142,7 +142,7 @@ def _decide_for_vectors(stage: Stage, target: Target, decider: Decider) -> Contr
         unroll = 1
     steps = nominal(operands.merged_depth[1][-1].extent)
     unrolls = () if pairing else (count for count in (1, 2, 4, 8) if count == 4 or 2 * count <= steps)
-    prefetches = takes_chunks or (tiles > 1 and (not weights_stay or m <= MOST_COLD_ROWS))
+    prefetches = tiles > 1 and (not weights_stay or m <= MOST_COLD_ROWS)
     return ContractionSchedule(
         lanes=lanes,
         vectors=vectors,
@@ -150,7 +150,7 @@ def _decide_for_vectors(stage: Stage, target: Target, decider: Decider) -> Contr
         block_tiles=block_tiles,
         group_blocks=decider.part("group_blocks", group_blocks, ceil_div(row_count, rows * block_tiles)),
         unroll=decider.among("unroll", unroll, unrolls),
-        prefetch=(is_streamed or takes_chunks) and decider.flag("prefetch", prefetches),
+        prefetch=is_streamed and decider.flag("prefetch", prefetches),
         loop_epilogue=decider.flag("loop_epilogue", len(stage.body.descendants) >= LIGHT_EPILOGUE),
         segment=segment,
         panels=decider.part("panels", panels, panel_count) if may_take_panels else 1,
@@ -254,15 +254,11 @@ def _decide_segment(operands: Operands, width: int, weights_stay: bool, target: 
 
 
 def _decide_tile(
-    row_count: Index, m: int, n: int, lanes: int, pairing: bool, must_divide: bool, target: Target, decider: Decider
+    row_count: Index, m: int, n: int, lanes: int, pairing: bool, target: Target, decider: Decider
 ) -> tuple[int, int]:
-    """The rows and vectors of the register tile, for a product that typically has `m` rows and `n` columns.
-
-    With `must_divide`, the default width divides the columns if any does, so that `b` can be read in place.
-    """
+    """The rows and vectors of the register tile, for a product that typically has `m` rows and `n` columns."""
     widths = (count for count in VECTORS if (count - 1) * lanes < n and 2 * count < target.registers)
-    suitable = tuple(count for count in VECTORS if must_divide and n % (count * lanes) == 0) or VECTORS
-    vectors = decider.among("vectors", _best_tile(m, n / lanes, suitable, pairing, target)[1], widths)
+    vectors = decider.among("vectors", _best_tile(m, n / lanes, pairing, target)[1], widths)
     heights = part_sizes(row_count, range(1, min((target.registers - 1) // vectors, 2 * MOST_ROWS + 1)))
     may_spill = target.has_memory_operands and not pairing
     usual = [rows for rows in heights if rows <= MOST_ROWS and (may_spill or _fits(rows, vectors, pairing, target))]
@@ -283,9 +279,7 @@ def _fits(rows: int, vectors: int, pairing: bool, target: Target) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _best_tile(
-    row_count: int, vector_count: float, widths: tuple[int, ...], pairing: bool, target: Target
-) -> tuple[int, int]:
+def _best_tile(row_count: int, vector_count: float, pairing: bool, target: Target) -> tuple[int, int]:
     def cost(tile: tuple[int, int]) -> tuple[float, int, int]:
         """Estimated cycles relative to the FMA peak.
 
@@ -298,5 +292,5 @@ def _best_tile(
         step = max(height * vectors, FMA_IN_FLIGHT, (height + vectors) / LOADS_PER_FMA) + (height + vectors) / 8
         return round(tiles * panels * step / (row_count * vector_count), 1), -rows * vectors, -rows
 
-    tiles = ((rows, vectors) for rows in range(1, min(row_count, MOST_ROWS) + 1) for vectors in widths)
+    tiles = ((rows, vectors) for rows in range(1, min(row_count, MOST_ROWS) + 1) for vectors in VECTORS)
     return min((tile for tile in tiles if _fits(*tile, pairing, target)), key=cost)

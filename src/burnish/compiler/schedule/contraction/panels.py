@@ -83,8 +83,7 @@ class Panels:
                 f"packed_for_{stage.output}", (product(self.packing.shape),), operands.b.dtype, "constant"
             )
             self.recipes[self.tensor] = self.packing
-        self._next_chunk = _next_chunk(task) if task.schedule.prefetch and operands.is_in_chunks else None
-        self.stored = self.tensor if self._next_chunk is None else self._next_chunk.tensor  # what is read from memory
+        self.stored = self.tensor  # what is read from memory
         if operands.widens:
             self.tensor = task.code.scratch(task.segments.longest * task.width, operands.b.dtype)
         self._strip_size = self.packing.shape[-2] * self.strip if self.packing else 0
@@ -171,8 +170,6 @@ class Panels:
     def following(self, panel: Panel, segment: Segment) -> Index:
         """Where the weights start that are new after this segment of this panel, for this task or the next."""
         task, segments, strip = self.task, self.task.segments, self.strip
-        if self._next_chunk is not None:  # each panel's turn fetches a part of it, in the order of memory
-            return self._next_chunk.indices[0] + panel.number * task.width * task.depth
         if self.packing is None:
             return (panel.number + 1) * task.width * task.depth
         known = strip - gcd(task.width, strip)  # at most so many of a panel's columns came with the one before
@@ -189,7 +186,7 @@ class Panels:
 
     def lookahead(self, following: Index, sharer: Index, pace: Index) -> Lookahead | None:
         """The share of the tile with the number `sharer`, if there is prefetching. Tiles take the runs in turn."""
-        if not self.task.schedule.prefetch or (self.stored.role != "constant" and self._next_chunk is None):
+        if not self.task.schedule.prefetch or self.stored.role != "constant":
             return None
         run, turn = sharer % self._runs, sharer // self._runs
         start = following + run * self._strip_size + self.task.segments.longest * turn * pace
@@ -240,15 +237,6 @@ class Panels:
                 for n, row in enumerate(transposed(stripes)):
                     start = substitute(position, k | {last: step * lanes + n}) * task.width
                     code.store(self.tensor, start + vector * lanes + lane, row)
-
-
-def _next_chunk(task: Blocking) -> Load:
-    """The first element of `b` at the batch's next place, which this thread is likely to take next."""
-    operands, grid = task.operands, extents(task.operands.batch)
-    number = task.code.let(minimum(flatten(tuple(task.batch.values()), grid) + 1, product(grid) - 1), product(grid))
-    place = dict(zip(operands.batch, map(task.code.let, unflatten(number, grid), grid), strict=True))
-    (first,) = find(Load, substitute(operands.b, place | {operands.depth[0]: 0, operands.column: 0}))
-    return first
 
 
 def _readable_in_place(task: Blocking) -> Load | None:
