@@ -20,6 +20,7 @@ from burnish.compiler.ir.graph import ORDERED_FAMILIES, ControlRegion, External,
 from burnish.compiler.ir.index import MAX_EXTENT, Index, Symbol, nominal, product, terms
 from burnish.compiler.ir.node import Node, find, substitute
 from burnish.compiler.ir.program import Call, Kernel, Program
+from burnish.compiler.ir.scalars import FLOAT32
 from burnish.compiler.ir.stretching import equal_symbols
 
 # These do not depend on the target, so that a model has the same kernels, and finds its records, on any.
@@ -50,7 +51,9 @@ def extract_kernels(graph: Graph, exact: bool) -> Program:
 
     candidates = {chain[-1] for chain in chains.values() if not exact and _has_faster_algorithm(chain)}
     pairable = {stage for stage in graph.stages if not exact and stage.backend == "native" and suits_pairing(stage)}
-    sensitive = rounding_sensitive(graph, candidates | pairable)
+    sensitive = rounding_sensitive(
+        graph, {each for each in candidates | pairable if each.reductions[0].dtype == FLOAT32}
+    )
     tables = large_tables(graph)
     calls = []
     for chain in chains.values():

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from burnish.compiler.graph.families import column_axes, contraction_operands
+from burnish.compiler.graph.families import column_axes, contraction_operands, unconverted
 from burnish.compiler.ir.expr import Load, Lookup
 from burnish.compiler.ir.graph import Stage
 from burnish.compiler.ir.index import (
@@ -19,7 +19,7 @@ from burnish.compiler.ir.index import (
     stride,
 )
 from burnish.compiler.ir.node import contains
-from burnish.compiler.ir.scalars import FLOAT32
+from burnish.compiler.ir.scalars import FLOAT32, INT8, INT32, UINT8
 
 FEWEST_CHANNELS = 8  # with fewer input channels, Winograd's transforms cost more than they save
 
@@ -48,18 +48,29 @@ class Convolution:
     channel: Var
     column: Var
 
+    @property
+    def is_quantised(self) -> bool:
+        return self.weight.dtype == INT8
+
 
 @lru_cache(maxsize=256)
 def find_convolution(stage: Stage) -> Convolution | None:
-    """Match a flattened convolution of stride 1 along one or two axes, with constant weights and enough channels."""
+    """Match a flattened convolution of stride 1 along one or two axes, with constant weights and enough channels.
+
+    It is of float32, or of uint8 pixels and int8 weights.
+    """
     if stage.family != "contraction" or len(stage.inner_axes) not in (2, 3):
         return None
     pixel, weight = contraction_operands(stage)
+    if (unconverted(pixel).dtype, unconverted(weight).dtype, weight.dtype) == (UINT8, INT8, INT32):
+        pixel, weight = unconverted(pixel), unconverted(weight)
+    elif weight.dtype != FLOAT32:
+        return None
     columns = column_axes(stage)
     *taps, channel = sorted(stage.inner_axes, key=lambda axis: nominal(axis.extent))
     if not isinstance(pixel, Load) or not isinstance(weight, Load) or len(columns) != 1:
         return None
-    if weight.dtype != FLOAT32 or weight.tensor.role != "constant" or weight.free != {channel, *taps, *columns}:
+    if weight.tensor.role != "constant" or weight.free != {channel, *taps, *columns}:
         return None
     if contains(Lookup, pixel, weight) or contains(Symbol, weight, *extents((*stage.inner_axes, *columns))):
         return None

@@ -8,6 +8,7 @@ multiplied there, and interpolated, as minimal_filter.py describes. One contract
     output[...]             = the original epilogue, of the output transform
 
 `s` numbers the segments of a long filter. With a dilation of d, a tile holds every d-th output, so d tiles interleave.
+An 8-bit convolution has its patches and weights in int16, and stays exact (integer_filter.py).
 """
 
 import itertools
@@ -15,13 +16,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import TypeAlias
 
 import numpy as np
 
 from burnish.compiler.graph.axes import dense_stage, merge_axes, rename_axes
 from burnish.compiler.graph.patterns import Convolution, Slide, find_convolution
 from burnish.compiler.ir.evaluate import evaluate
-from burnish.compiler.ir.expr import Expr, Op, Reduce, Tensor, choose, combined, inside
+from burnish.compiler.ir.expr import Expr, Op, Reduce, Tensor, cast, choose, combined, inside
 from burnish.compiler.ir.graph import Stage, axes_for
 from burnish.compiler.ir.index import (
     Index,
@@ -37,8 +39,9 @@ from burnish.compiler.ir.index import (
 )
 from burnish.compiler.ir.node import substitute
 from burnish.compiler.ir.program import Recipe
-from burnish.compiler.ir.scalars import FLOAT32, Array
+from burnish.compiler.ir.scalars import FLOAT32, INT16, INT32, Array, DType
 from burnish.compiler.schedule.algorithms.fast_sums import checked_sum, original_weight
+from burnish.compiler.schedule.algorithms.integer_filter import IntegerFilter, are_exact, unscaled
 from burnish.compiler.schedule.algorithms.minimal_filter import MinimalFilter
 from burnish.target import Target
 
@@ -53,35 +56,49 @@ LEAST_GAIN = 1.2  # the estimated speed-up over the direct sum at which the meth
 
 _FILTERS_AT_ONCE = 1024  # that are transformed together, so that their float64 values stay in the cache
 
+Filters: TypeAlias = tuple[MinimalFilter | IntegerFilter, ...]  # one for each axis
+
 
 @lru_cache(maxsize=256)
-def tilings(conv: Convolution) -> dict[int, tuple[MinimalFilter, ...]]:
-    """The tile sizes that are possible, each with its filter for every axis."""
-    found = {}
-    for size in TILE_SIZES:
-        ways = [MinimalFilter.fitting(size, slide.taps, MOST_POINTS[len(conv.slides)]) for slide in conv.slides]
-        if all(ways):
-            found[size] = tuple(filter(None, ways))
-    return found
+def tilings(conv: Convolution) -> dict[int, Filters]:
+    """The tile sizes that are possible, each with its filters."""
+    return {size: filters for size in TILE_SIZES if (filters := _filters(conv, size))}
+
+
+def _filters(conv: Convolution, size: int) -> Filters:
+    if conv.is_quantised:
+        exact = tuple(IntegerFilter(size, slide.taps) for slide in conv.slides)
+        return exact if are_exact(exact, nominal(conv.channel.extent)) else ()
+    ways = [MinimalFilter.fitting(size, slide.taps, MOST_POINTS[len(conv.slides)]) for slide in conv.slides]
+    return tuple(filter(None, ways)) if all(ways) else ()
+
+
+def _operand_type(conv: Convolution) -> DType:
+    """That of the transformed pixels and weights."""
+    return INT16 if conv.is_quantised else FLOAT32
 
 
 def best_tile(conv: Convolution, target: Target) -> int:
     """Return the tile size that is estimated to be fastest, or 0 for the direct sum.
 
     Larger tiles need fewer multiplications but have larger weights, so memory bandwidth may limit them. WebAssembly
-    is also charged for downloading those.
+    is also charged for downloading those. A CPU that multiplies bytes does so at twice the rate of int16.
     """
+    targets, item_bytes = target.variants or [target], _operand_type(conv).itemsize
+    if conv.is_quantised and any(each.multiplies_bytes or "dotprod" in each.features for each in targets):
+        return 0
     # The lanes that a unit computes in a cycle. Variants share one choice, which is made for a CPU in their middle.
-    rates = [each.lanes(FLOAT32.itemsize) // (2 if each.splits_vectors else 1) for each in target.variants or [target]]
+    rates = [each.lanes(FLOAT32.itemsize) // (2 if each.splits_vectors else 1) for each in targets]
     lanes = math.isqrt(min(rates) * max(rates))
     channels, columns = nominal(conv.channel.extent), nominal(conv.column.extent)
     images = nominal(product(extents(conv.batch)), unknown=1)
 
     taps = math.prod(slide.taps for slide in conv.slides)
-    download_cycles = DOWNLOAD_CYCLES * FLOAT32.itemsize * channels * columns if target.architecture == "wasm32" else 0
+    download_cycles = DOWNLOAD_CYCLES * item_bytes * channels * columns if target.architecture == "wasm32" else 0
 
     def product_cycles(count: int, rows: int) -> float:
-        return count * channels * columns * max(rows / (2 * lanes), FLOAT32.itemsize / WEIGHT_BYTES_PER_CYCLE)
+        cycles_per_byte = max(rows / (2 * lanes * FLOAT32.itemsize), 1 / WEIGHT_BYTES_PER_CYCLE)
+        return count * channels * columns * item_bytes * cycles_per_byte
 
     def cycles(size: int) -> float:
         if size == 0:
@@ -108,7 +125,7 @@ class _TransformedWeights(Recipe):
     """The filters evaluated at the points, as [*points, segments and channel, column]."""
 
     convolution: Convolution
-    filters: tuple[MinimalFilter, ...]
+    filters: Filters
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -124,7 +141,7 @@ class _TransformedWeights(Recipe):
         axes = (*(slide.tap for slide in conv.slides), conv.channel, conv.column)
         taps = evaluate(conv.weight, axes, {self.tensor: weights.reshape(-1)}).reshape(matrix.shape[-1], -1)
         matrix = matrix.reshape(-1, len(taps))
-        transformed = np.empty((len(matrix), taps.shape[1]), FLOAT32)
+        transformed = np.empty((len(matrix), taps.shape[1]), _operand_type(conv))
         for start in range(0, taps.shape[1], _FILTERS_AT_ONCE):
             part = slice(start, start + _FILTERS_AT_ONCE)
             transformed[:, part] = matrix @ taps[:, part].astype(np.float64)
@@ -149,7 +166,7 @@ def products_stage(conv: Convolution, size: int) -> Stage:
     """Return only the stage that multiplies. It tells the cost, and is far quicker to write than the transforms."""
     method = _Method(conv, size, ())
     shape = (*method.grid(for_patches=True), *extents(method.points), method.channel.extent)
-    return method.products(Tensor("patches", (product(shape),), FLOAT32, "variable"))
+    return method.products(Tensor("patches", (product(shape),), method.weights.dtype, "variable"))
 
 
 class _Method:
@@ -161,7 +178,7 @@ class _Method:
         self.channel, self.column = Var(conv.channel.extent, "c"), Var(conv.column.extent, "k")
         self.segments = tuple(each.segments for each in self.filters)
         self.weight_shape = (*extents(self.points), *self.segments, self.channel.extent, self.column.extent)
-        self.weights = Tensor("weights", (product(self.weight_shape),), FLOAT32, "constant")
+        self.weights = Tensor("weights", (product(self.weight_shape),), _operand_type(conv), "constant")
 
     def grid(self, *, for_patches: bool) -> Shape:
         """The extents of the tiles' coordinates. The last tile's further segments need patches beyond it."""
@@ -200,9 +217,10 @@ class _Method:
         def pixel(offsets: tuple[int, ...]) -> Expr:
             """A patch that overhangs the input repeats its edge there, for outputs that are not stored."""
             ends = zip(self.places(tile, offsets), self.conv.slides, strict=True)
-            return self.pixel(tile, [minimum(place, _padded_extent(slide) - 1) for place, slide in ends])
+            value = self.pixel(tile, [minimum(place, _padded_extent(slide) - 1) for place, slide in ends])
+            return cast(value, self.weights.dtype)
 
-        values = self._along_each_axis(MinimalFilter.transform_input, pixel)
+        values = self._along_each_axis([each.transform_input for each in self.filters], pixel)
         spectrum = choose(flatten(self.points, extents(self.points)), values)
         return dense_stage("patches", (*axes, *self.points, self.channel), spectrum, "map")
 
@@ -215,7 +233,10 @@ class _Method:
             further[len(self.conv.batch) + 2 * number] += segment
         rest = (*self.points, self.channel)
         patch = patches[flatten((*further, *rest), (*self.grid(for_patches=True), *extents(rest)))]
-        total = Reduce("add", (*segment_axes, self.channel), Op("mul", (patch, self.weight(self.points, segments))))
+        factors: tuple[Expr, ...] = patch, self.weight(self.points, segments)
+        if self.conv.is_quantised:
+            factors = tuple(cast(factor, INT32) for factor in factors)
+        total = Reduce("add", (*segment_axes, self.channel), Op("mul", factors))
         return dense_stage("products", (*axes, *self.points, self.column), total, "contraction")
 
     def output(self, products: Stage, stage: Stage) -> Stage:
@@ -227,39 +248,49 @@ class _Method:
         def product_at(points: tuple[int, ...]) -> Expr:
             return substitute(products.output[products.index], dict(zip(self.points, points, strict=True)))
 
-        results = self._along_each_axis(MinimalFilter.transform_output, product_at)
-        tested = list(map(product_at, itertools.product(*(each.telling_points for each in self.filters))))
-        taps = tuple(Var(slide.taps, f"tap{n}") for n, slide in enumerate(conv.slides))
-        reached = [place + tap * slide.dilation for place, tap, slide in zip(places, taps, conv.slides, strict=True)]
-        term = self.pixel(tile, reached) * self._original_weight(taps)
+        results = self._along_each_axis([each.transform_output for each in self.filters], product_at)
         fast = choose(flatten(offsets, extents(offsets)), results)
+        if conv.is_quantised:
+            result = unscaled(fast, math.prod(each.scale for each in self.filters if isinstance(each, IntegerFilter)))
+        else:
+            result = self._checked(fast, product_at, tile, places)
         values: dict[Var, Index] = dict(zip(conv.batch, tile, strict=False)) | {conv.column: self.column}
         values.update(zip((slide.place for slide in conv.slides), places, strict=True))
-        result = checked_sum(fast, tested, self.column, (*taps, self.channel), term)
         epilogue = stage.substitute({**values, stage.reductions[0]: result})
         within = combined("and", (inside(values[slide.place], slide.place.extent) for slide in conv.slides))
         return replace(epilogue, axes=(*axes, *offsets, self.column), where=within, family="map")
 
-    def _original_weight(self, taps: Sequence[Var]) -> Expr:
+    def _checked(
+        self, fast: Expr, product_at: Callable[[tuple[int, ...]], Expr], tile: Shape, places: Sequence[Index]
+    ) -> Expr:
+        """A sum in float32, with the direct one to fall back on."""
+        slides, filters = self.conv.slides, [each for each in self.filters if isinstance(each, MinimalFilter)]
+        tested = list(map(product_at, itertools.product(*(each.telling_points for each in filters))))
+        taps = tuple(Var(slide.taps, f"tap{n}") for n, slide in enumerate(slides))
+        reached = [place + tap * slide.dilation for place, tap, slide in zip(places, taps, slides, strict=True)]
+        term = self.pixel(tile, reached) * self._original_weight(filters, taps)
+        return checked_sum(fast, tested, self.column, (*taps, self.channel), term)
+
+    def _original_weight(self, filters: Sequence[MinimalFilter], taps: Sequence[Var]) -> Expr:
         """A weight of the direct sum, to fall back on, recovered from the transformed ones."""
         parts = []
-        for triples in itertools.product(*map(MinimalFilter.inverse_weight_transform, self.filters, taps)):
+        for triples in itertools.product(*map(MinimalFilter.inverse_weight_transform, filters, taps)):
             factors, points, segments = zip(*triples, strict=True)
             parts.append(combined("mul", factors) * self.weight(points, segments))
         return original_weight(parts)
 
     def _along_each_axis(
         self,
-        transform: Callable[[MinimalFilter, Sequence[Expr]], list[Expr]],
+        transforms: Sequence[Callable[[Sequence[Expr]], list[Expr]]],
         element: Callable[[tuple[int, ...]], Expr],
     ) -> list[Expr]:
         """Transform a line of elements; or a square down its columns and then along its rows, to a row-major list."""
-        first, *rest = self.filters
-        if not rest:
-            return transform(first, [element((n,)) for n in range(first.span)])
-        (second,) = rest
-        columns = [transform(first, [element((y, x)) for y in range(first.span)]) for x in range(second.span)]
-        return [value for row in zip(*columns, strict=True) for value in transform(second, row)]
+        height = self.filters[0].span
+        if len(transforms) == 1:
+            return transforms[0]([element((n,)) for n in range(height)])
+        down, along = transforms
+        columns = [down([element((y, x)) for y in range(height)]) for x in range(self.filters[1].span)]
+        return [value for row in zip(*columns, strict=True) for value in along(row)]
 
 
 def _padded_extent(slide: Slide) -> Index:
