@@ -15,6 +15,7 @@ import numpy as np
 
 from burnish.compiler.frontend.blocked import Blocked, PackedStrips, Strips
 from burnish.compiler.frontend.constants import Constants
+from burnish.compiler.ir.evaluate import matrix_factors
 from burnish.compiler.ir.expr import Const, Expr, Load, Reduce, Tensor, combined, const
 from burnish.compiler.ir.graph import Carry, ControlRegion, DimensionCheck, Port, Stage, enclosing
 from burnish.compiler.ir.index import MAX_EXTENT, Index, LateSymbol, Shape, Symbol, Var, extents, nominal, nonnegative
@@ -28,6 +29,7 @@ MAX_EXTENT_DEPTH = 128  # of the formula for a size, into which the passes recur
 FIX_DIMENSIONS = "fix the model's dimensions with --dim or --shape"
 SMALL_CONSTANT = 4096  # elements: folding may grow a constant up to this size
 FOLDING_WORK = 1 << 24  # the most terms that a folded reduction may have
+MATRIX_PRODUCT_SPEED = 256  # numpy sums a matrix product about so many times as fast as another reduction
 SHAPE_LIKE = 64  # elements: a tensor up to this size is evaluated symbolically
 
 
@@ -182,7 +184,7 @@ class GraphBuilder:
         most_work = max(FOLDING_WORK, sum(nominal(tensor.size) for tensor in inputs))  # one pass over them is fine
         for stage in stages:
             work = size_of(extents(stage.axes + stage.inner_axes))
-            if find(Symbol, work, *stage.parts) or (stage.inner_axes and nominal(work) > most_work):
+            if find(Symbol, work, *stage.parts) or (stage.inner_axes and _folding_work(stage) > most_work):
                 return False
         return output.size <= max(SMALL_CONSTANT, sum(nominal(tensor.size) for tensor in inputs))
 
@@ -207,6 +209,16 @@ class GraphBuilder:
                     return None
                 elements[place] = element
         return elements
+
+
+def _folding_work(stage: Stage) -> int:
+    """The terms of its reduction; or for a matrix product, the elements of a factor or an equal effort."""
+    axes = stage.axes + stage.inner_axes
+    terms = nominal(size_of(extents(axes)))
+    if not (factors := matrix_factors(stage.body)):
+        return terms
+    sizes = (size_of(axis.extent for axis in axes if axis in factor.free) for factor in factors)
+    return max(terms // MATRIX_PRODUCT_SPEED, *map(nominal, sizes))
 
 
 @lru_cache(maxsize=1 << 12)

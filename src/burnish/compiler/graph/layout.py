@@ -46,7 +46,10 @@ def step(offset: Index, axis: Var) -> int:
         return 0
     last = max(nominal(axis.extent) - 1, 1)
     moved = {lookup: last for lookup in find(Lookup, offset) if axis in lookup.free}
-    return max(abs(nominal(substitute(offset, {**moved, axis: last})) - nominal(offset)) // last, 1)
+    distance = substitute(offset, {**moved, axis: last}) - substitute(offset, {axis: 0})
+    # The other axes are put in their middles, since an index that is clamped to an edge may not move there.
+    middle = {other: nominal(other.extent) // 2 for other in free_in(distance) if isinstance(other, Var)}
+    return max(abs(nominal(substitute(distance, middle))) // last, 1)
 
 
 def _by_step(axes: Sequence[Var], offset: Index) -> list[Var]:

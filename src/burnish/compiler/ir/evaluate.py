@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from string import ascii_letters
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,15 @@ def run_stages(stages: Sequence[Stage], data: Mapping[Tensor, Array]) -> Array:
         where = tuple(evaluate(index, stage.axes, data) for index in stage.index)
         result[where] = evaluate(stage.body, stage.axes, data)
     return result
+
+
+def matrix_factors(node: Expr) -> tuple[Expr, Expr] | None:
+    """The two factors, if `node` is a matrix product that float64 can sum. Its terms then never lie in memory."""
+    match node:
+        case Reduce("add", _, Op("mul", (a, b))) if not a.free <= b.free and not b.free <= a.free:
+            are_bytes = all(isinstance(each, Cast) and each.operand.dtype.itemsize == 1 for each in (a, b))
+            return (a, b) if node.dtype.kind == "f" or are_bytes else None
+    return None
 
 
 class _Evaluator:
@@ -130,15 +140,25 @@ class _Evaluator:
     def reduce(self, node: Reduce) -> Array:
         outer = tuple(axis for axis in self.axes if axis not in node.axes)
         inner = _Evaluator(outer + node.axes, self.data, None)
-        values = inner.value(node.body)
-        shape = np.broadcast_shapes(values.shape, (1,) * len(outer) + tuple(nominal(a.extent) for a in node.axes))
-        combine = OPERATIONS["max" if node.operation == "larger" else node.operation]
-        result = combine.reduce(  # type: ignore[attr-defined]
-            np.broadcast_to(values, shape),
-            axis=tuple(range(len(outer), len(shape))),
-            dtype=np.float64 if node.dtype.kind == "f" else node.dtype,
-            initial=identity(node.operation, node.dtype),
-        )
+        whole = (1,) * len(outer) + tuple(nominal(axis.extent) for axis in node.axes)
+
+        def terms(part: Expr) -> Array:
+            values = inner.value(part)
+            return np.broadcast_to(values, np.broadcast_shapes(values.shape, whole))
+
+        if factors := matrix_factors(node):
+            a, b = (terms(factor).astype(np.float64) for factor in factors)
+            summed = ascii_letters[: len(node.axes)]
+            result = np.einsum(f"...{summed},...{summed}->...", a, b, optimize=True)
+            result = result if node.dtype.kind == "f" else result.astype(np.int64)  # which then wraps around
+        else:
+            combine = OPERATIONS["max" if node.operation == "larger" else node.operation]
+            result = combine.reduce(  # type: ignore[attr-defined]
+                terms(node.body),
+                axis=tuple(range(len(outer), len(whole))),
+                dtype=np.float64 if node.dtype.kind == "f" else node.dtype,
+                initial=identity(node.operation, node.dtype),
+            )
         return np.expand_dims(result, [place for place, axis in enumerate(self.axes) if axis in node.axes])
 
     def sweep(self, node: Sweep) -> Array:

@@ -1,7 +1,9 @@
 """Windows that slide along any number of spatial axes, and convolution."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import add, sub
 
 from burnish.compiler.frontend.context import Context
 from burnish.compiler.frontend.ops.arguments import choice
@@ -12,13 +14,15 @@ from burnish.compiler.frontend.ops.products import rounded_operands, times
 from burnish.compiler.frontend.ops.scales import broadcast_parameter, integer_operands, rescaled
 from burnish.compiler.frontend.ops.table import operator
 from burnish.compiler.frontend.ops.views import padded, reshaped
-from burnish.compiler.ir.expr import Expr, Operand, Tensor, cast
+from burnish.compiler.ir.expr import Expr, Operand, Tensor, cast, combined
 from burnish.compiler.ir.index import Index, Shape, ceil_div, maximum, minimum, nominal, product
 from burnish.compiler.ir.scalars import INT8, INT32, UINT8
 
 # With this many output pixels, Winograd's method in float32 beats the direct sum in bfloat16, so float32 is kept.
 # With AMX the direct sum in bfloat16 is faster at every size.
 FEWEST_WINOGRAD_POSITIONS = 100
+# A convolution is summed tap by tap if it is dilated this widely, and at most this share of its products meets a pixel.
+WIDE_DILATION, MOST_USEFUL_SHARE, MOST_SEPARATE_TAPS = 8, 0.6, 9
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +41,19 @@ class Window:
         """Return the index in the padded input of one tap of the window at an output position."""
         parts = zip(position, self.strides, tap, self.dilations, strict=True)
         return tuple(index * stride + offset * dilation for index, stride, offset, dilation in parts)
+
+    @property
+    def taps(self) -> Iterator[Shape]:
+        return itertools.product(*(range(nominal(extent)) for extent in self.kernel))
+
+    def overlap(self, shape: Shape, tap: Shape) -> tuple[Shape, Shape]:
+        """The first output position at which a tap meets an input of this shape, and how many do. Strides are 1."""
+        starts, counts = [], []
+        for axis, extent in enumerate(shape):
+            shift, positions = self.before[axis] - tap[axis] * self.dilations[axis], self.positions[axis]
+            starts.append(minimum(maximum(shift, 0), positions))
+            counts.append(maximum(minimum(extent + shift, positions) - maximum(shift, 0), 0))
+        return tuple(starts), tuple(counts)
 
     def pad(self, node: Context, x: Tensor, fill: Operand) -> Tensor:
         after = (end + more for end, more in zip(self.after, self.overhang, strict=True))
@@ -114,6 +131,8 @@ def convolved(node: Context, x: Tensor, weights: Tensor, window: Window, fill: O
     is_for_winograd = set(window.strides) == {1} and product(window.kernel) != 1 and not node.builder.has_amx
     if not is_for_winograd or nominal(product(window.positions)) < FEWEST_WINOGRAD_POSITIONS:
         x, weights = rounded_operands(node, x, weights, depth)
+    if groups == 1 and isinstance(fill, int) and fill == 0 and _is_mostly_padding(x, window):
+        return _convolved_tap_by_tap(node, x, weights, window)
     source = window.pad(node, x, fill)
 
     def term(i: Shape, r: Shape) -> Expr:
@@ -123,6 +142,33 @@ def convolved(node: Context, x: Tensor, weights: Tensor, window: Window, fill: O
 
     grouped = node.reduce("add", (x.shape[0], groups, filters // groups, *window.positions), weights.shape[1:], term)
     return reshaped(node, grouped, (x.shape[0], filters, *window.positions))
+
+
+def _is_mostly_padding(x: Tensor, window: Window) -> bool:
+    """Whether most products would be with zeros, as in the widely dilated convolutions of DeepLab."""
+    if len(window.kernel) != 2 or min(window.dilations) < WIDE_DILATION or set(window.strides) != {1}:
+        return False
+    if not isinstance(taps := product(window.kernel), int) or taps > MOST_SEPARATE_TAPS:
+        return False
+    useful = sum(nominal(product(window.overlap(x.shape[2:], tap)[1])) for tap in window.taps)
+    return 0 < useful <= MOST_USEFUL_SHARE * taps * nominal(product(window.positions))
+
+
+def _convolved_tap_by_tap(node: Context, x: Tensor, weights: Tensor, window: Window) -> Tensor:
+    """Add up a 1x1 convolution for each tap, of only those pixels that the tap meets."""
+
+    def part(tap: Shape, starts: Shape, counts: Shape) -> Tensor:
+        def term(i: Shape, r: Shape) -> Expr:
+            source = window.source(tuple(map(add, starts, i[2:])), tap)
+            return times(x[(i[0], r[0], *map(sub, source, window.before))], weights[(i[1], r[0], *tap)])
+
+        sums = node.reduce("add", (x.shape[0], weights.shape[0], *counts), weights.shape[1:2], term)
+        rests = map(sub, window.positions, map(add, starts, counts))
+        return padded(node, sums, (0, 0, *starts), (0, 0, *rests), 0)
+
+    overlaps = {tap: window.overlap(x.shape[2:], tap) for tap in window.taps}
+    parts = [part(tap, starts, counts) for tap, (starts, counts) in overlaps.items() if 0 not in counts]
+    return pointwise(node, lambda *values: combined("add", values), *parts)
 
 
 def biased(node: Context, x: Tensor, bias: Tensor | None) -> Tensor:

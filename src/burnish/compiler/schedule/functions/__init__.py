@@ -46,13 +46,35 @@ def expand_functions(stage: Stage) -> Stage:
     names = {node.name for node in find(Op, stage.body)}
     if names & _ACTIVATIONS and names <= _ACTIVATIONS | _CONTINUOUS and not contains(Cast, stage.body):
         stage = stage.rewrite(_times_reciprocal)
-    return stage.rewrite(_expand_function)
+    return stage.rewrite(_divided_once).rewrite(_expand_sigmoid).rewrite(_expand_function)
 
 
 def _times_reciprocal(node: Node) -> Expr | None:
     match node:
         case Op("div", (x, Const() as divisor)) if x.dtype == FLOAT32 and 2**-60 < abs(divisor.value) < 2**60:
             return x * (1 / float(divisor.value))
+    return None
+
+
+def _is_sigmoids_denominator(value: Node) -> bool:
+    match value:
+        case Op("add", (Const() as one, Op("exp", (Op("neg"),)))):
+            return one.value == 1 and one.dtype == FLOAT32
+    return False
+
+
+def _divided_once(node: Node) -> Expr | None:
+    """x * sigmoid(y), as in SiLU, becomes x / (1 + exp(-y))."""
+    match node:
+        case Op("mul", (x, Op("div", (Const() as one, below))) | (Op("div", (Const() as one, below)), x)):
+            return x / below if one.value == 1 and _is_sigmoids_denominator(below) else None
+    return None
+
+
+def _expand_sigmoid(node: Node) -> Expr | None:
+    match node:
+        case Op("add", (_, Op("exp", (Op("neg", (x,)),)))) if _is_sigmoids_denominator(node):
+            return exponentials.one_plus_exp_of_minus(x)
     return None
 
 

@@ -45,6 +45,12 @@ def exp(x: Expr) -> Expr:
     return polynomial(r, _EXP) * first * second
 
 
+def one_plus_exp_of_minus(x: Expr) -> Expr:
+    """A sigmoid's denominator. It cannot underflow, so half of 2**n always fits a float32."""
+    r, exponent = _reduced(-between(x, -89.0, 20.0), 127 - 1)
+    return op("fma", polynomial(r, [2 * each for each in _EXP]), from_bits(op("shl", exponent, 23)), 1)
+
+
 def _quarter_of_expm1(x: Expr) -> Expr:
     """expm1(x) is 2**n * expm1(r) + (2**n - 1). A quarter of it is still finite where sinh and cosh overflow."""
     r, exponent = _reduced(between(x, -20.0, 89.5), 127 - 2)
