@@ -8,6 +8,7 @@ from models import build, check, convnet, encoder, normal, parse, tokens
 from onnx.helper import make_node
 
 import burnish
+from burnish.compiler.graph.families import contraction_operands, unconverted
 from burnish.compiler.ir.index import stride
 from burnish.compiler.pipeline import Compilation, plan, run_passes
 from burnish.options import Options
@@ -106,3 +107,76 @@ def test_one_library_serves_every_batch_and_length():
 def test_one_library_serves_every_image_size():
     sizes = [(1, 3, 1, 1), (2, 3, 19, 8), (1, 3, 32, 33), (3, 3, 5, 2)]
     check(convnet("n, 3, height, width"), *({"x": normal(*size)} for size in sizes))
+
+
+def stages_of(model):
+    return [stage for call in planned(model).calls for stage in call.kernel.stages]
+
+
+def depth_stride(stage):
+    """Of a contraction's first operand."""
+    a = unconverted(contraction_operands(stage)[0])
+    return stride(a.indices[0], stage.inner_axes[-1])
+
+
+@pytest.mark.parametrize("factor", [2, 8])
+def test_a_bilinear_resize_keeps_channels_innermost(factor):
+    text = """g (float[1, 4, 6, 7] x) => (y) {
+        c = Conv(x, v)  r = Resize<mode="linear">(c, "", scales)  y = Conv(r, w) }"""
+    model = parse(text, v=normal(24, 4, 1, 1), w=normal(8, 24, 1, 1), scales=np.float32([1, 1, factor, factor]))
+    assert depth_stride(stages_of(model)[-1]) == 1
+    check(model, {"x": normal(1, 4, 6, 7)})
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+@pytest.mark.parametrize("sides", ["9, 12", "h, w"])
+def test_a_convolution_reads_a_copy_of_its_padded_input_and_not_of_every_window(mode, sides):
+    text = f"""g (float[1, 40, {sides}] x) => (y) <int64[8] pads = {{0, 0, 1, 2, 0, 0, 1, 2}}> {{
+        p = Pad<mode="{mode}">(x, pads)  y = Conv(p, w) }}"""
+    model = parse(text, w=normal(16, 40, 3, 3))
+    padding, convolution = stages_of(model)
+    assert (len(padding.axes), len(convolution.inner_axes), depth_stride(convolution)) == (3, 3, 1)
+    check(model, {"x": normal(1, 40, 9, 12)})
+
+
+def test_a_map_stores_the_depth_of_its_product_innermost():
+    text = """g (float[1, 48, n] x) => (y) { r = Relu(x)  t = Transpose<perm=[0, 2, 1]>(r)  y = MatMul(t, w) }"""
+    model = parse(text, w=normal(48, 20))
+    assert depth_stride(stages_of(model)[-1]) == 1
+    check(model, {"x": normal(1, 48, 37)}, {"x": normal(1, 48, 3)})
+
+
+@pytest.mark.parametrize(("side", "expected"), [(16, 1), (15, 225)])
+def test_an_input_is_transposed_for_its_product_if_its_steps_would_conflict(side, expected):
+    model = parse(f"g (float[1, 64, {side}, {side}] x) => (y) {{ y = Conv(x, w) }}", w=normal(64, 64, 1, 1))
+    assert depth_stride(stages_of(model)[-1]) == expected
+    check(model, {"x": normal(1, 64, side, side)})
+
+
+@pytest.mark.parametrize("operation", ["MatMul", "MatMulInteger"])
+def test_a_large_product_of_constants_is_folded(operation):
+    a, b = normal(2, 256, 300), normal(300, 256)
+    if operation == "MatMulInteger":
+        a, b = np.uint8(abs(a) * 40), np.int8(b * 20)
+    text = f"g (float[2, 256, 256] x) => (y) {{ p = {operation}(a, b)  f = Cast<to=1>(p)  y = Add(x, f) }}"
+    model = parse(text, a=a, b=b)
+    assert families(model) == ["map"]
+    (got,) = burnish.compile(model).session().run(None, {"x": np.zeros((2, 256, 256), np.float32)})
+    np.testing.assert_allclose(got, np.float64(a) @ np.float64(b), rtol=1e-7, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("sides", "attributes", "products"),
+    [
+        ("10, 10", "dilations=[12, 12], pads=[12, 12, 12, 12]", 1),
+        ("13, 9", "dilations=[8, 9], pads=[8, 9, 8, 9]", 3),
+        ("14, 20", "dilations=[9, 12], pads=[20, 3, 1, 14]", 4),
+        ("h, w", "dilations=[72, 80], pads=[72, 80, 72, 80]", 9),
+    ],
+)
+def test_a_widely_dilated_convolution_leaves_out_the_padding(sides, attributes, products):
+    text = f"g (float[2, 5, {sides}] x) => (y) {{ y = Conv<{attributes}>(x, w, b) }}"
+    model = parse(text, w=normal(7, 5, 3, 3), b=normal(7))
+    assert [len(stage.inner_axes) for stage in stages_of(model) if stage.family == "contraction"] == [1] * products
+    sizes = [(1, 1), (72, 81), (150, 90)] if sides == "h, w" else [tuple(map(int, sides.split(",")))]
+    check(model, *({"x": normal(2, 5, *size)} for size in sizes))

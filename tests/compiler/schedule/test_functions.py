@@ -54,6 +54,17 @@ def test_relative_error(op_type, function, reach):
     np.testing.assert_allclose(got, want, rtol=4e-7, atol=2e-38)
 
 
+def test_sigmoid_and_silu():
+    x = np.concatenate([np.linspace(-90, 90, 200_001), EDGES]).astype(np.float32)
+    text = "g (float[n] x) => (float[n] y) {{ s = Sigmoid(x)  y = {} }}"
+    with np.errstate(all="ignore"):
+        sigmoid = 1 / (1 + np.exp(-x.astype(np.float64)))
+        silu = x * sigmoid
+    np.testing.assert_allclose(run(text.format("Identity(s)"), x)[0], sigmoid, rtol=3e-7, atol=3e-39)
+    for product in ("Mul(x, s)", "Mul(s, x)"):
+        np.testing.assert_allclose(run(text.format(product), x)[0], silu, rtol=3e-7, atol=3e-37)
+
+
 def assert_within(got, want, ulps):
     """`want` is in float64. NaNs, infinities and the signs of zeros must be as in its nearest float32."""
     with np.errstate(all="ignore"):

@@ -1,6 +1,7 @@
 """Layout: orders each stage's loops and the dimensions of what it writes, and makes every tensor flat.
 
-A contraction stores its columns (N) innermost, and every other stage follows the layout of its largest input.
+A contraction stores its columns (N) innermost, and a map that feeds one stores its depth (K) innermost. Every other
+stage follows the layout of its largest input.
 Channels-last follows from this, because a convolution's columns are its output channels:
 
     t[c, h, w] = ... for c, h, w    becomes    t[(h*W + w)*C + c] = ... for h, w, c
@@ -18,12 +19,14 @@ from burnish.compiler.graph.patterns import find_convolution
 from burnish.compiler.graph.tied_tables import interleave_tied_tables
 from burnish.compiler.ir.expr import TRUE, Expr, Load, Lookup, Op, Reduce, Tensor
 from burnish.compiler.ir.graph import ORDERED_FAMILIES, Family, Graph, LazyConstants, Stage
-from burnish.compiler.ir.index import Index, Shape, Var, extents, flatten, is_affine, nominal, product
+from burnish.compiler.ir.index import Index, Shape, Var, extents, flatten, is_affine, nominal, product, stride
 from burnish.compiler.ir.node import Node, contains, find, free_in, rewrite, substitute
 from burnish.compiler.ir.scalars import Array
 from burnish.compiler.ir.stretching import Stride
 
 SHORTEST_ROW = 8  # elements: vectors run across shorter rows, not along them
+SHORTEST_DEPTH = 32  # of a contraction for which its first operand is worth transposing
+CONFLICTING_STRIDE = 1024  # bytes: with a multiple of this between steps, they all fall into a few sets of the cache
 
 
 def choose_layouts(graph: Graph) -> Graph:
@@ -73,6 +76,7 @@ class _Layouts:
         self.orders.update(graph.orders)
         self.states = {carry.update: carry.state for carry in graph.carries}
         self.tables = {load.tensor for stage in graph.stages for load in stage.loads if contains(Lookup, load)}
+        self.depths = dict(filter(None, map(_summed_dimension, graph.stages)))
         self.numbers = count()
 
     def place(self, stage: Stage) -> None:
@@ -82,7 +86,7 @@ class _Layouts:
         stage = split_axes(stage.rewrite(self.flat_variable))
         is_contraction = stage.family == "contraction" and bool(column_axes(stage))
         if is_contraction:
-            stage = self.order_contraction(self.copy_non_affine_rows(stage))
+            stage = self.order_contraction(self.copy_awkward_rows(stage))
             innermost: Sequence[Var] = ()  # the schedule packs the columns' operand
         elif stage.family == "strips":
             stage, innermost = _order_strips(stage), ()
@@ -140,18 +144,19 @@ class _Layouts:
         axes = [*batch, *_by_step(rows, _offset(a)), *_by_step(own, _offset(b))]
         return reindex(stage, {}, axes, _by_step(stage.inner_axes, _offset(a)))
 
-    def copy_non_affine_rows(self, stage: Stage) -> Stage:
-        """If the index of `a` has divisions, copy `a` first, so that they are not redone at every step along K."""
+    def copy_awkward_rows(self, stage: Stage) -> Stage:
+        """Copy `a` first if its index has divisions, which every step along K would redo, or if its steps conflict."""
         a, b = contraction_operands(stage)
-        if is_affine(_offset(a)):
+        if is_affine(_offset(a)) and not _steps_conflict(stage):
             return stage
         axes = tuple(axis for axis in stage.axes + stage.inner_axes if axis in a.free)
         copy = Tensor(f"v{next(self.numbers)}", extents(axes), a.dtype, "variable")
         store = _flat(Load(copy, axes), range(len(axes)))
         source = rewrite(a, lambda node: self.flat_constant(node, axes[-1:]))
-        self.stages.append(
-            replace(stage, output=store.tensor, axes=axes, index=store.indices, body=source, family="map", where=TRUE)
+        copying = replace(
+            stage, output=store.tensor, axes=axes, index=store.indices, body=source, family="map", where=TRUE
         )
+        self.stages.append(merge_axes(copying))
         (reduction,) = stage.reductions
         return stage.substitute({reduction: Reduce("add", reduction.axes, Op("mul", (store, b)))})
 
@@ -173,7 +178,10 @@ class _Layouts:
         inner = _by_step(stage.inner_axes, offset)
         axes = _by_step(stage.axes, offset)
         moving = [axis for axis in axes if axis in free_in(offset)]
-        if not inner and any(_is_repeated(place, moving) for place in stage.index):
+        if not inner and (depth := self.depths.get(stage.output)) is not None:
+            order = _dimensions_along(stage.index, moving if _repeats(stage, moving) else axes)
+            self.orders.setdefault(stage.output, sorted(order, key=lambda dimension: dimension == depth))
+        if not inner and _repeats(stage, moving):
             self.orders.setdefault(stage.output, _dimensions_along(stage.index, moving))
         if stage.output in self.orders and not inner:
             axes = _by_step(axes, _flat(Load(stage.output, stage.index), self.orders[stage.output]).indices[0])
@@ -209,9 +217,30 @@ def _stored_axes(stage: Stage) -> list[Var]:
     return [axis for axis in others if axis not in between] + between + columns
 
 
-def _is_repeated(place: Index, moving: Sequence[Var]) -> bool:
+def _summed_dimension(stage: Stage) -> tuple[Tensor, int] | None:
+    """A contraction's first operand, and its dimension that is best innermost: a long one, along which it sums."""
+    a = unconverted(contraction_operands(stage)[0]) if stage.family == "contraction" else None
+    if not isinstance(a, Load):
+        return None
+    for dimension, (index, extent) in enumerate(zip(a.indices, a.tensor.shape, strict=True)):
+        if index in stage.inner_axes and isinstance(extent, int) and extent >= SHORTEST_DEPTH:
+            return a.tensor, dimension
+    return None
+
+
+def _steps_conflict(stage: Stage) -> bool:
+    """Whether a contraction's `a` lies across its one long depth, with a stride that the caches cannot serve."""
+    a, (depth, *others) = unconverted(contraction_operands(stage)[0]), stage.inner_axes
+    distance = stride(_offset(a), depth)
+    if others or not isinstance(distance, int) or not isinstance(a, Load) or a.tensor.role == "constant":
+        return False
+    is_large = min(nominal(depth.extent), nominal(product(extents(column_axes(stage))))) >= 2 * SHORTEST_DEPTH
+    return is_large and distance > 0 and distance * a.dtype.itemsize % CONFLICTING_STRIDE == 0
+
+
+def _repeats(stage: Stage, moving: Sequence[Var]) -> bool:
     """Whether only some of an output dimension's axes move through the input, as in upsampling."""
-    return not free_in(place).isdisjoint(moving) and not free_in(place) <= set(moving)
+    return any(not free_in(place).isdisjoint(moving) and not free_in(place) <= set(moving) for place in stage.index)
 
 
 def _is_row(inner: Sequence[Var], across: Var, offset: Index) -> bool:

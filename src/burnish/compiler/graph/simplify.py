@@ -3,12 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from burnish.compiler.ir.expr import Expr, Load, Lookup, Reduce, Tensor
 from burnish.compiler.ir.graph import Graph, LazyConstants, Stage
-from burnish.compiler.ir.index import Pair
-from burnish.compiler.ir.node import Node, contains, find
+from burnish.compiler.ir.index import Pair, Var, nominal, product, stride
+from burnish.compiler.ir.node import Node, contains, find, free_in
 from burnish.compiler.ir.sweeps import Sweep
 
 T = TypeVar("T")
@@ -65,16 +66,18 @@ def inline_views(graph: Graph) -> Graph:
     views: dict[Tensor, Stage] = {}
     first: dict[object, Tensor] = {}
 
-    def through_view(node: Node) -> Expr | None:
+    def through_view(reader: Stage, node: Node) -> Expr | None:
         if not isinstance(node, Load) or node.tensor not in views:
             return None
         element = views[node.tensor].at(node.indices)
+        if _bends_windows(reader, node, element):
+            return None
         # An index from data must be bounds-checked even if the view ignores it, so such a view is not inlined.
         return element if set(find(Lookup, node)) <= set(find(Lookup, element)) else None
 
     def visit() -> Iterator[Stage]:
         for stage in graph.stages:
-            stage = stage.rewrite(through_view)
+            stage = stage.rewrite(partial(through_view, stage))
             if stage.output in whole:
                 earlier = first.setdefault((stage.index, stage.body, stage.region, stage.backend), stage.output)
                 if _is_view(stage.body):
@@ -91,6 +94,23 @@ def _is_view(body: Expr) -> bool:
     if contains(Lookup, body) or has_nested_divisions(body):
         return False
     return isinstance(body, Load) or (body.depth <= 3 and not contains((Load, Reduce, Sweep), body))
+
+
+def _bends_windows(reader: Stage, load: Load, element: Expr) -> bool:
+    """Whether overlapping windows would no longer be read with even steps, as through a reflected padding.
+
+    A convolution would then have to copy every window. It is better to copy the view, once.
+    """
+    if not reader.inner_axes:
+        return False
+    taps = []
+    for index, extent in zip(load.indices, load.tensor.shape, strict=True):
+        axes = [axis for axis in free_in(index) if isinstance(axis, Var)]
+        inner = [axis for axis in axes if axis in reader.inner_axes]
+        if len(axes) > len(inner) and nominal(product(axis.extent for axis in axes)) > nominal(extent):
+            taps += inner
+    indices = (index for each in find(Load, element) for index in each.indices)
+    return any(stride(index, tap) is None for index in indices for tap in taps)
 
 
 def has_nested_divisions(element: Expr) -> bool:

@@ -8,7 +8,7 @@
 With one lane and tiles of one, this is the plain nest that can run any kernel, and that the others are tested against.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from burnish.compiler.ir.expr import (
@@ -16,7 +16,9 @@ from burnish.compiler.ir.expr import (
     Choose,
     Expr,
     FastSum,
+    Guard,
     Inside,
+    Load,
     Lookup,
     cast,
     choose,
@@ -38,14 +40,15 @@ from burnish.compiler.ir.index import (
     stride,
 )
 from burnish.compiler.ir.loops import Function
-from burnish.compiler.ir.node import Node, find, substitute
-from burnish.compiler.schedule.builder import NO_AXIS, LoopBuilder, accumulate, accumulator, lane_of
+from burnish.compiler.ir.node import Node, find, substitute, walk
+from burnish.compiler.schedule.builder import NO_AXIS, LoopBuilder, accumulate, accumulator, lane_of, transposed
 from burnish.compiler.schedule.decisions import Decider
 from burnish.compiler.schedule.independence import independent_axes
 from burnish.compiler.schedule.sizes import TASK_WORK, decide_lanes, natural_lanes
 from burnish.target import Target
 
 SHORTEST_SCATTERED_PART = 64  # elements: tasks that update shorter neighbouring parts contend for cache lines
+TRANSPOSED_ROWS = 16  # in a tile, so that it uses whole cache lines of float32
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +59,7 @@ class NestSchedule:
     column_tiles: int = 1024  # the width of one task's block, in tiles
     row_tiles: int = 1  # its height
     unroll: int = 1  # the most steps of a reduction that are fully unrolled
+    transposes: bool = False  # whether inputs that run down the rows are read so, and transposed in registers
 
 
 def _looped_axes(stage: Stage) -> list[Var]:
@@ -69,6 +73,8 @@ def decide(stage: Stage, target: Target, decider: Decider) -> NestSchedule:
     if stage.family == "scatter":
         return _scatter_schedule(stage, target)
     lanes = decide_lanes(stage, target, column.extent, decider)
+    if _can_transpose(stage, lanes) and decider.flag("transposes", True):
+        return _transposing_schedule(stage, lanes, decider)
     taps = max(nominal(product(extents(stage.inner_axes))), 1)
     count = taps * nominal(product(extents(stage.unrolled_axes)))
     most_vectors = 1 if stage.unrolled_axes else max(min(nominal(column.extent) // lanes, 4), 1)
@@ -91,6 +97,30 @@ def decide(stage: Stage, target: Target, decider: Decider) -> NestSchedule:
     written_out = [count for count in steps if isinstance(count, int) and count <= 49]
     unroll = decider.among("unroll", max(n for n in written_out if n <= 9), written_out)
     return NestSchedule(lanes, vectors, rows, column_tiles, row_tiles, unroll)
+
+
+def _can_transpose(stage: Stage, lanes: int) -> bool:
+    *_, row, column = _looped_axes(stage)
+    is_plain = stage.family == "map" and not stage.inner_axes and not stage.unrolled_axes and stage.where is TRUE
+    has_squares = lanes > 1 and column.extent % lanes == 0 and nominal(row.extent) >= TRANSPOSED_ROWS
+    return is_plain and has_squares and bool(_crosswise(stage, find(Load, stage.body)))
+
+
+def _crosswise(stage: Stage, loads: Iterable[Node]) -> list[Load]:
+    """The loads that run down the rows, and whose vectors along the columns would have to be gathered."""
+    *_, row, column = _looped_axes(stage)
+    plain = (load for load in loads if isinstance(load, Load) and not find(Lookup, load))
+    downwards = (load for load in plain if stride(load.indices[0], row) == 1)
+    return [load for load in downwards if stride(load.indices[0], column) not in (None, 0, 1)]
+
+
+def _transposing_schedule(stage: Stage, lanes: int, decider: Decider) -> NestSchedule:
+    *_, row, column = _looped_axes(stage)
+    rows, columns = max(lanes, TRANSPOSED_ROWS), ceil_div(column.extent, lanes)
+    tiles = max(TASK_WORK // (rows * lanes), 1)
+    column_tiles = decider.part("column_tiles", tiles, columns)
+    row_tiles = decider.part("row_tiles", tiles // max(nominal(columns), 1), ceil_div(row.extent, rows))
+    return NestSchedule(lanes, 1, rows, column_tiles, row_tiles, transposes=True)
 
 
 def _scatter_schedule(stage: Stage, target: Target) -> NestSchedule:
@@ -191,6 +221,8 @@ def _interior_and_border(
 def _tile(code: LoopBuilder, stage: Stage, points: list[dict[Var, Index]], schedule: NestSchedule) -> None:
     """Compute and store one register tile. `points` has the axes' values for each of its vectors."""
     known: list[dict[Node, Index | Expr]] = [dict(point.items()) for point in points]
+    if schedule.transposes and len(points) == schedule.rows:
+        _load_transposed(code, stage, known, schedule.lanes)
     for reduction in stage.reductions:
         totals = [accumulator(code, reduction, schedule.lanes) for _ in points]
         for tap in code.nest(reduction.axes, schedule.unroll):
@@ -201,6 +233,18 @@ def _tile(code: LoopBuilder, stage: Stage, points: list[dict[Var, Index]], sched
     for tap in code.nest([axis for axis in stage.inner_axes if axis in stage.axes]):
         for values in known:
             _store(code, stage.substitute({**values, **tap}))
+
+
+def _load_transposed(code: LoopBuilder, stage: Stage, known: list[dict[Node, Index | Expr]], lanes: int) -> None:
+    """Add the values of the crosswise loads to what is `known` in each row. Those under a guard may not be read."""
+    column, lane = _looped_axes(stage)[-1], lane_of(lanes)
+    for load in _crosswise(stage, walk(stage.body, into=lambda node: not isinstance(node, Guard))):
+        for top in range(0, len(known), lanes):
+            corner = substitute(substitute(load.indices[0], known[top]), {lane: 0})
+            step = stride(load.indices[0], column) or 0
+            stripes = [code.local(load.tensor[corner + n * step + lane]) for n in range(lanes)]
+            for values, vector in zip(known[top:], transposed(stripes), strict=False):
+                values[load] = code.local(vector)
 
 
 def _store(code: LoopBuilder, stage: Stage) -> None:
