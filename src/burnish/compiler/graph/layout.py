@@ -13,18 +13,20 @@ from itertools import count
 
 import numpy as np
 
-from burnish.compiler.graph.axes import merge_axes, reindex, split_axes
+from burnish.compiler.graph.axes import dense_stage, merge_axes, reindex, split_axes
 from burnish.compiler.graph.families import column_axes, contraction_operands, unconverted, weight_axes
 from burnish.compiler.graph.patterns import find_convolution
 from burnish.compiler.graph.tied_tables import interleave_tied_tables
-from burnish.compiler.ir.expr import TRUE, Expr, Load, Lookup, Op, Reduce, Tensor
+from burnish.compiler.ir.expr import TRUE, Expr, Guard, Load, Lookup, Op, Reduce, Tensor
 from burnish.compiler.ir.graph import ORDERED_FAMILIES, Family, Graph, LazyConstants, Stage
 from burnish.compiler.ir.index import Index, Shape, Var, extents, flatten, is_affine, nominal, product, stride
 from burnish.compiler.ir.node import Node, contains, find, free_in, rewrite, substitute
+from burnish.compiler.ir.program import STRIP
 from burnish.compiler.ir.scalars import Array
 from burnish.compiler.ir.stretching import Stride
 
 SHORTEST_ROW = 8  # elements: vectors run across shorter rows, not along them
+FEWEST_USES = 64  # of each value of a group, for it to be repeated in memory
 SHORTEST_DEPTH = 32  # of a contraction for which its first operand is worth transposing
 CONFLICTING_STRIDE = 1024  # bytes: with a multiple of this between steps, they all fall into a few sets of the cache
 
@@ -100,6 +102,8 @@ class _Layouts:
         order = self.orders.setdefault(stage.output, _dimensions_along(stage.index, stored))
         store = _flat(Load(stage.output, stage.index), order)
         stage = split_axes(replace(stage, output=store.tensor, index=store.indices))
+        if stage.family == "map":
+            stage = self.widen_group_values(stage)
         # Winograd's method needs a convolution's height and width as separate axes.
         self.stages.append(stage if find_convolution(stage) else merge_axes(stage))
 
@@ -159,6 +163,30 @@ class _Layouts:
         self.stages.append(merge_axes(copying))
         (reduction,) = stage.reductions
         return stage.substitute({reduction: Reduce("add", reduction.axes, Op("mul", (store, b)))})
+
+    def widen_group_values(self, stage: Stage) -> Stage:
+        """If only a few values for each group of channels keep vectors within a group, repeat them for each channel.
+
+        y[p, g, c] = x[p, g, c] - mean[g]    becomes    means[g, c] = mean[g];  y[p, g, c] = x[p, g, c] - means[g, c]
+        """
+        if len(stage.axes) < 3 or stage.axes[-1].extent % STRIP == 0 or contains((Guard, Lookup), *stage.parts):
+            return stage
+        (*_, group, member), copies = stage.axes, {}
+        for load in stage.loads:
+            axes = (*(axis for axis in stage.axes if axis in load.free), member)
+            is_small = nominal(product(extents(axes))) * FEWEST_USES <= nominal(stage.points)
+            if group in load.free and member not in load.free and is_small:
+                copies[load] = replace(
+                    dense_stage(f"v{next(self.numbers)}", axes, load, "map"),
+                    origins=stage.origins,
+                    region=stage.region,
+                    backend=stage.backend,
+                )
+        widened = stage.substitute({load: copy.output[copy.index] for load, copy in copies.items()})
+        if not copies or merge_axes(widened).axes[-1].extent == member.extent:
+            return stage
+        self.stages += copies.values()
+        return widened
 
     def precedence(self, tensor: Tensor) -> tuple[bool, bool]:
         """Rank inputs of equal size for `order_like_input`.

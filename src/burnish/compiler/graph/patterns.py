@@ -44,7 +44,7 @@ class Convolution:
     pixel: Load
     weight: Load
     batch: tuple[Var, ...]
-    slides: tuple[Slide, ...]  # one or two
+    slides: tuple[Slide, ...]  # one to three
     channel: Var
     column: Var
 
@@ -55,11 +55,11 @@ class Convolution:
 
 @lru_cache(maxsize=256)
 def find_convolution(stage: Stage) -> Convolution | None:
-    """Match a flattened convolution of stride 1 along one or two axes, with constant weights and enough channels.
+    """Match a flattened convolution of stride 1 along up to three axes, with constant weights and enough channels.
 
     It is of float32, or of uint8 pixels and int8 weights.
     """
-    if stage.family != "contraction" or len(stage.inner_axes) not in (2, 3):
+    if stage.family != "contraction" or len(stage.inner_axes) not in (2, 3, 4):
         return None
     pixel, weight = contraction_operands(stage)
     if (unconverted(pixel).dtype, unconverted(weight).dtype, weight.dtype) == (UINT8, INT8, INT32):

@@ -48,6 +48,7 @@ from burnish.compiler.schedule.sizes import TASK_WORK, decide_lanes, natural_lan
 from burnish.target import Target
 
 SHORTEST_SCATTERED_PART = 64  # elements: tasks that update shorter neighbouring parts contend for cache lines
+LONGEST_WINDOW = 13 * 13  # taps: a longer sum is taken to be over a whole axis
 TRANSPOSED_ROWS = 16  # in a tile, so that it uses whole cache lines of float32
 
 
@@ -82,9 +83,11 @@ def decide(stage: Stage, target: Target, decider: Decider) -> NestSchedule:
     rows = 1
     vectors = 2 if is_light and most_vectors == 4 else 1
     if stage.inner_axes:
-        # Independent sums hide the adder's latency, and neighbouring windows share their loads.
+        # Independent sums hide the adder's latency, and neighbouring windows share their loads. But a long sum comes
+        # from far away in memory, and should use each cache line at once.
         most_rows = max(min(nominal(row.extent), 8), 1)
-        rows = decider.among("rows", min(most_rows, 4), range(1, most_rows + 1))
+        usual_rows = 4 // most_vectors if taps > LONGEST_WINDOW else 4
+        rows = decider.among("rows", min(most_rows, usual_rows), range(1, most_rows + 1))
         sums = 8 if target.vector_bytes == 64 and not target.splits_vectors else 4  # two full-width FMA units
         vectors = min(max(sums // rows, 1), most_vectors)
     vectors = decider.among("vectors", vectors, range(1, most_vectors + 1))
@@ -102,7 +105,7 @@ def decide(stage: Stage, target: Target, decider: Decider) -> NestSchedule:
 def _can_transpose(stage: Stage, lanes: int) -> bool:
     *_, row, column = _looped_axes(stage)
     is_plain = stage.family == "map" and not stage.inner_axes and not stage.unrolled_axes and stage.where is TRUE
-    has_squares = lanes > 1 and column.extent % lanes == 0 and nominal(row.extent) >= TRANSPOSED_ROWS
+    has_squares = 1 < lanes <= nominal(column.extent) and nominal(row.extent) >= TRANSPOSED_ROWS
     return is_plain and has_squares and bool(_crosswise(stage, find(Load, stage.body)))
 
 
@@ -221,7 +224,7 @@ def _interior_and_border(
 def _tile(code: LoopBuilder, stage: Stage, points: list[dict[Var, Index]], schedule: NestSchedule) -> None:
     """Compute and store one register tile. `points` has the axes' values for each of its vectors."""
     known: list[dict[Node, Index | Expr]] = [dict(point.items()) for point in points]
-    if schedule.transposes and len(points) == schedule.rows:
+    if schedule.transposes and _is_whole(stage, points, schedule):
         _load_transposed(code, stage, known, schedule.lanes)
     for reduction in stage.reductions:
         totals = [accumulator(code, reduction, schedule.lanes) for _ in points]
@@ -233,6 +236,12 @@ def _tile(code: LoopBuilder, stage: Stage, points: list[dict[Var, Index]], sched
     for tap in code.nest([axis for axis in stage.inner_axes if axis in stage.axes]):
         for values in known:
             _store(code, stage.substitute({**values, **tap}))
+
+
+def _is_whole(stage: Stage, points: list[dict[Var, Index]], schedule: NestSchedule) -> bool:
+    """Whether a tile that is one vector wide has all its rows, and is not the masked one at their end."""
+    column, lanes = _looped_axes(stage)[-1], schedule.lanes
+    return len(points) == schedule.rows and points[0][column] != column.extent // lanes * lanes + lane_of(lanes)
 
 
 def _load_transposed(code: LoopBuilder, stage: Stage, known: list[dict[Node, Index | Expr]], lanes: int) -> None:

@@ -39,13 +39,13 @@ def softmax(node: Context, x: Tensor) -> Tensor:
 def _standardised(node: Context, x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
     """Return x scaled to mean 0 and variance 1 over `axes`, the mean, and 1 / standard deviation.
 
-    The variance is computed from x - mean, since E[x^2] - E[x]^2 loses all precision when the mean is large.
+    The variance is computed from x - mean, since E[x^2] - E[x]^2 loses all precision when the mean is large. That
+    difference is no tensor of its own, or a norm that does not become one kernel would store it.
     """
     average = mean(node, x, axes)
-    centred = pointwise(node, lambda x, average: x - average, x, average)
-    variance = mean(node, pointwise(node, lambda x: x * x, centred), axes)
+    variance = mean(node, pointwise(node, lambda x, average: (x - average) * (x - average), x, average), axes)
     inverse = pointwise(node, lambda variance: 1 / op("sqrt", variance + node.attribute("epsilon")), variance)
-    return pointwise(node, lambda x, inverse: x * inverse, centred, inverse), average, inverse
+    return pointwise(node, lambda x, average, inverse: (x - average) * inverse, x, average, inverse), average, inverse
 
 
 def _affine(node: Context, x: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:

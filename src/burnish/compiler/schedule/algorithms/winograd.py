@@ -1,4 +1,4 @@
-"""Winograd's method: a convolution along one or two axes, with 1.5 to 4 times fewer multiplications.
+"""Winograd's method: a convolution along up to three axes, with 1.5 to 4 times fewer multiplications.
 
 A tile of the output needs a patch of the input. Patch and weights are evaluated at some points along each axis,
 multiplied there, and interpolated, as minimal_filter.py describes. One contraction becomes three stages:
@@ -46,7 +46,7 @@ from burnish.compiler.schedule.algorithms.minimal_filter import MinimalFilter
 from burnish.target import Target
 
 # By the number of axes. Each axis multiplies the rounding error, which these keep below 9 times the direct sum's.
-MOST_POINTS = {1: 8, 2: 6}
+MOST_POINTS = {1: 8, 2: 6, 3: 4}
 TILE_SIZES = (2, 4, 6)
 
 WEIGHT_BYTES_PER_CYCLE = 3  # that one core gets from main memory
@@ -284,13 +284,13 @@ class _Method:
         transforms: Sequence[Callable[[Sequence[Expr]], list[Expr]]],
         element: Callable[[tuple[int, ...]], Expr],
     ) -> list[Expr]:
-        """Transform a line of elements; or a square down its columns and then along its rows, to a row-major list."""
-        height = self.filters[0].span
-        if len(transforms) == 1:
-            return transforms[0]([element((n,)) for n in range(height)])
-        down, along = transforms
-        columns = [down([element((y, x)) for y in range(height)]) for x in range(self.filters[1].span)]
-        return [value for row in zip(*columns, strict=True) for value in along(row)]
+        """Transform a line, a square or a cube of elements along one axis after another, to a row-major list."""
+        values = np.empty([each.span for each in self.filters], object)
+        for place in np.ndindex(values.shape):
+            values[place] = element(place)
+        for axis, transform in enumerate(transforms):
+            values = np.apply_along_axis(lambda line, apply: np.array(apply(list(line))), axis, values, transform)
+        return list(values.flat)
 
 
 def _padded_extent(slide: Slide) -> Index:
