@@ -9,7 +9,7 @@ from onnx.helper import make_node
 
 import burnish
 from burnish.compiler.graph.families import contraction_operands, unconverted
-from burnish.compiler.ir.index import stride
+from burnish.compiler.ir.index import nominal, stride
 from burnish.compiler.pipeline import Compilation, plan, run_passes
 from burnish.options import Options
 
@@ -180,3 +180,23 @@ def test_a_widely_dilated_convolution_leaves_out_the_padding(sides, attributes, 
     assert [len(stage.inner_axes) for stage in stages_of(model) if stage.family == "contraction"] == [1] * products
     sizes = [(1, 1), (72, 81), (150, 90)] if sides == "h, w" else [tuple(map(int, sides.split(",")))]
     check(model, *({"x": normal(2, 5, *size)} for size in sizes))
+
+
+@pytest.mark.parametrize("sides", ["9, 11", "h, w"])
+def test_a_group_norm_runs_along_all_channels_and_stores_no_differences(sides):
+    text = f"""g (float[1, 3, {sides}] x) => (y) <int64[3] groups = {{0, 8, -1}}> {{
+        c = Conv(x, v)  shape = Shape(c)  g = Reshape(c, groups)  n = InstanceNormalization(g, ones, zeros)
+        r = Reshape(n, shape)  s = Mul(r, scale)  a = Relu(s)  y = Conv(a, w) }}"""
+    weights = {"v": normal(40, 3, 1, 1), "w": normal(8, 40, 1, 1), "scale": normal(40, 1, 1)}
+    model = parse(text, ones=np.ones(8, np.float32), zeros=np.zeros(8, np.float32), **weights)
+    large_maps = [each for each in stages_of(model) if each.family == "map" and nominal(each.output.size) > 40]
+    assert [each.axes[-1].extent for each in large_maps] == [40]
+    check(model, {"x": normal(1, 3, 9, 11)})
+
+
+@pytest.mark.parametrize(("taps", "columns"), [(1, 12), (3, 48)])
+def test_a_pixel_shuffle_leaves_its_convolution_long_vectors(taps, columns):
+    text = 'g (float[1, 16, 9, 9] x) => (y) { c = Conv(x, w)  y = DepthToSpace<blocksize=2, mode="CRD">(c) }'
+    model = parse(text, w=normal(48, 16, taps, taps))
+    assert [each.axes[-1].extent for each in stages_of(model) if each.family == "contraction"] == [columns]
+    check(model, {"x": normal(1, 16, 9, 9)})

@@ -4,6 +4,10 @@ from guarded import guarded_session, random_scheduler, run_guarded, run_with_gua
 from models import assert_same, check, normal, parse, reference
 
 import burnish
+from burnish.compiler.pipeline import plan
+from burnish.compiler.schedule.plans import default_plan
+from burnish.options import Options
+from burnish.target import find_target
 
 
 def residual_block(shape, channels, attributes="<pads=[1, 1, 1, 1]>", taps=(3, 3), groups=1):
@@ -125,3 +129,24 @@ def test_the_epilogue_may_read_the_padded_input():
         <int64[8] pads = {0, 0, 1, 1, 0, 0, 1, 1}, int64[2] a = {1, 1}, int64[2] b = {-1, -1}, int64[2] axes = {2, 3}> {
         p = Pad(x, pads)  c = Conv(p, w)  s = Slice(p, a, b, axes)  y = Add(c, s) }"""
     assert points(check(parse(text, w=normal(32, 32, 3, 3)), {"x": normal(1, 32, 20, 20)})) == 36
+
+
+@pytest.mark.parametrize("tile_axes", [0, 2])
+def test_three_axes(tile_axes):
+    model, plans = residual_block("1, 16, d, 6, 7", 16, "<pads=[1, 1, 0, 1, 1, 2]>", taps=(3, 3, 3)), []
+    session = guarded_session(model, scheduled_as({"winograd": 2, "tile_axes": tile_axes}, plans))
+    assert plans[-1].values["winograd"] == 2
+    x = normal(1, 16, 5, 6, 7)
+    assert_same(run_with_guarded_ports(session, {"x": x}), reference(model, {"x": x}))
+    x[0, 3, 2, 2, 2] = np.nan
+    assert_same(run_with_guarded_ports(session, {"x": x}), reference(model, {"x": x}))
+
+
+@pytest.mark.parametrize(
+    ("target", "channels", "side", "is_tiled"),
+    [("zen3", 64, 128, True), ("zen3", 256, 28, False), ("zen3", 192, 128, True), ("skylake-server", 192, 128, False)],
+)
+def test_a_large_image_is_tiled_even_if_the_weights_overflow_the_cache(target, channels, side, is_tiled):
+    kernel = plan(residual_block(f"1, {channels}, {side}, {side}", channels), Options()).kernels[-1]
+    decisions = default_plan(kernel, find_target(target, 2)).values
+    assert (decisions["winograd"], decisions["tile_axes"] > 0) == (4, is_tiled)

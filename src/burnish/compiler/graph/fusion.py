@@ -220,13 +220,13 @@ def is_padding(element: Expr) -> bool:
 def _fragments_columns(fused: Stage, producer: Stage) -> bool:
     """Whether fusion cuts a contraction's columns so short that the epilogue would use only a few lanes.
 
-    Interleaving the phases of a transposed convolution with one output channel does.
+    Interleaving the phases of a transposed convolution with one output channel does. A convolution with several taps
+    must keep its columns whole, or a pixel shuffle would rule out Winograd's method.
     """
-
-    def longest(stage: Stage) -> int:
-        return max(map(nominal, extents(column_axes(split_axes(stage)))), default=1)
-
-    return producer.family == "contraction" and longest(fused) < min(longest(producer), FEWEST_FUSED_COLUMNS)
+    if producer.family != "contraction":
+        return False
+    before, after = (max(map(nominal, extents(column_axes(split_axes(each)))), default=1) for each in (producer, fused))
+    return after < (before if len(producer.inner_axes) > 1 else min(before, FEWEST_FUSED_COLUMNS))
 
 
 def _stays_affine(fused: Stage, producer: Stage) -> bool:

@@ -145,7 +145,10 @@ class _Layouts:
         own = column_axes(stage)
         batch = [axis for axis in stage.axes if axis in b.free and axis not in own]
         rows = [axis for axis in stage.axes if axis not in b.free]
-        axes = [*batch, *_by_step(rows, _offset(a)), *_by_step(own, _offset(b))]
+        columns = _by_step(own, _offset(b))
+        if nominal(columns[-1].extent) < SHORTEST_ROW:  # as after a pixel shuffle; `b` is packed in any order
+            columns.sort(key=lambda axis: nominal(axis.extent))
+        axes = [*batch, *_by_step(rows, _offset(a)), *columns]
         return reindex(stage, {}, axes, _by_step(stage.inner_axes, _offset(a)))
 
     def copy_awkward_rows(self, stage: Stage) -> Stage:

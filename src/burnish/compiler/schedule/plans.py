@@ -1,7 +1,7 @@
 """A kernel's whole schedule: its algorithm, whether its stages run tile by tile, and each stage's own schedule."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -93,9 +93,9 @@ def default_plan(kernel: Kernel, target: Target) -> Plan:
 def make_plan(kernel: Kernel, target: Target, pick: Pick) -> Plan:
     decider = Decider(pick)
     stages, recipes = _decide_algorithm(kernel, target, decider)
-    if not recipes:
+    if not (is_transformed := bool(recipes)):
         stages, recipes = instructions.for_target(stages, target)
-    if tiles := _decide_tiles(stages, target, decider):
+    if tiles := _decide_tiles(stages, target, decider, is_transformed=is_transformed):
         stages = tiles.stages
         target = replace(target, threads=1)  # each tile runs on one thread
     seen: Counter[str] = Counter()
@@ -133,10 +133,13 @@ def algorithms(kernel: Kernel) -> list[tuple[Stage, ...]]:
     return [stages, strassen.rewrite(stages[0])[0]]
 
 
-def _decide_tiles(stages: tuple[Stage, ...], target: Target, decider: Decider) -> Tiles | None:
+def _decide_tiles(stages: tuple[Stage, ...], target: Target, decider: Decider, *, is_transformed: bool) -> Tiles | None:
     """Decide whether a chain runs tile by tile. The default is to tile the fewest axes that give a suitable tile."""
     ways = alignments(stages) if len(stages) > 1 else {}
-    best = {axes: _best_rows(alignment, target, is_finest=axes == max(ways)) for axes, alignment in ways.items()}
+    for room_bytes in _rooms_for_buffers(stages, ways, target):
+        best = {axes: _best_rows(way, room_bytes, target, is_finest=axes == max(ways)) for axes, way in ways.items()}
+        if any(best.values()) or not is_transformed:
+            break
     default = min((axes for axes, rows in best.items() if rows), default=0)
     axes = decider.among("tile_axes", default, (0, *ways))
     if axes == 0:
@@ -149,37 +152,62 @@ def _decide_tiles(stages: tuple[Stage, ...], target: Target, decider: Decider) -
     return cut(alignment, rows, fewest_tiles)
 
 
+def _rooms_for_buffers(stages: tuple[Stage, ...], ways: Mapping[int, Alignment], target: Target) -> Iterator[int]:
+    """Yield the bytes that a tile's buffers may take: first beside the weights in the L2 cache, and then without them.
+
+    Each tile then fetches the weights anew. That pays if Winograd's transformed tensors are much larger, and the L3
+    cache keeps up. With vectors of 64 bytes, a tile must use each weight more often for that.
+    """
+    weights = {tensor for stage in stages for tensor in stage.inputs if tensor.role == "constant"}
+    weight_bytes = sum(nominal(tensor.size) * tensor.dtype.itemsize for tensor in weights)
+    cache_bytes = target.l2_bytes * 3 // 4
+    yield cache_bytes - weight_bytes
+    whole_bytes = max((_intermediate_bytes(way, is_finest=axes == max(ways)) for axes, way in ways.items()), default=0)
+    keeps_up = target.vector_bytes < 64 or weight_bytes <= 2 * cache_bytes
+    if keeps_up and whole_bytes >= 2 * max(weight_bytes, target.l2_bytes):
+        yield max(cache_bytes, weight_bytes // 4)
+
+
+def _intermediate_bytes(alignment: Alignment, *, is_finest: bool) -> int:
+    """Of a chain that is not tiled, for a batch of one."""
+    rows = nominal(alignment.rows[-1].extent, 1 if _may_be_batch(alignment, is_finest) else LONG_EXTENT)
+    return nominal(product(extents(alignment.outer)), unknown=1) * _buffer_bytes(alignment, rows)
+
+
+def _may_be_batch(alignment: Alignment, is_finest: bool) -> bool:
+    """A free number of rows may be a batch of one, if that is a plain outermost axis and others can be shared out."""
+    return not (alignment.outer or is_finest or contains(Quotient, alignment.rows[-1].extent))
+
+
+def _buffer_bytes(alignment: Alignment, rows: int) -> int:
+    parts = zip(alignment.row_counts(rows), alignment.links, alignment.stages, strict=False)
+    return sum(count * nominal(link.size, LONG_EXTENT) * stage.output.dtype.itemsize for count, link, stage in parts)
+
+
 def _tile_heights(rows: Index) -> list[int]:
     """The usual sizes, and those that give a number of tiles which threads can share evenly."""
     even = [-(-max(rows, 1) // count) for count in EVEN_TILE_COUNTS] if isinstance(rows, int) else []
     return sorted({*part_sizes(rows), *even})
 
 
-def _best_rows(alignment: Alignment, target: Target, is_finest: bool) -> int:
-    """Return a large tile, in rows, that fits the L2 cache and leaves tiles for every thread; 0 if none does.
+def _best_rows(alignment: Alignment, room_bytes: int, target: Target, is_finest: bool) -> int:
+    """Return a large tile, in rows, whose buffers fit and that leaves tiles for every thread; 0 if none does.
 
     A smaller one wins if the busiest thread then has less to do: of 7 tiles, one of two threads would get 4.
     """
     first_rows, last_rows = nominal(alignment.rows[0].extent), alignment.rows[-1].extent
     outer_count = nominal(product(extents(alignment.outer)), unknown=1)
-    weights = {tensor for stage in alignment.stages for tensor in stage.inputs if tensor.role == "constant"}
-    room_bytes = target.l2_bytes * 3 // 4 - sum(nominal(tensor.size) * tensor.dtype.itemsize for tensor in weights)
     enough_tiles = TILES_PER_THREAD * target.threads
-    # A free number of rows may be a batch of one, if that is a plain outermost axis and others can be shared out.
     rows_to_share = nominal(last_rows, unknown=1)
-    may_be_batch = not (alignment.outer or is_finest or contains(Quotient, last_rows))
-    is_sized_by_run = not isinstance(last_rows, int) and not may_be_batch
+    is_sized_by_run = not isinstance(last_rows, int) and not _may_be_batch(alignment, is_finest)
 
     def suits(rows: int) -> bool:
         counts = alignment.row_counts(rows)
-        buffer_bytes = sum(
-            count * nominal(link.size, LONG_EXTENT) * stage.output.dtype.itemsize
-            for count, link, stage in zip(counts, alignment.links, alignment.stages, strict=False)
-        )
+        fits = _buffer_bytes(alignment, rows) <= room_bytes
         tile_count = outer_count * -(-rows_to_share // rows)
         occupies_threads = target.threads == 1 or is_sized_by_run or tile_count >= enough_tiles
         computed_rows = -(-nominal(last_rows) // rows) * min(counts[0], first_rows)
-        return buffer_bytes <= room_bytes and occupies_threads and computed_rows <= MOST_RECOMPUTED * first_rows
+        return fits and occupies_threads and computed_rows <= MOST_RECOMPUTED * first_rows
 
     def busiest_work(rows: int) -> float:
         counts = zip(alignment.stages, alignment.rows, alignment.row_counts(rows), strict=True)
