@@ -136,35 +136,40 @@ def algorithms(kernel: Kernel) -> list[tuple[Stage, ...]]:
 def _decide_tiles(stages: tuple[Stage, ...], target: Target, decider: Decider, *, is_transformed: bool) -> Tiles | None:
     """Decide whether a chain runs tile by tile. The default is to tile the fewest axes that give a suitable tile."""
     ways = alignments(stages) if len(stages) > 1 else {}
-    for room_bytes in _rooms_for_buffers(stages, ways, target):
+    best: dict[int, int] = {}
+    for room_bytes in _rooms_for_buffers(stages, ways, target, is_transformed=is_transformed):
         best = {axes: _best_rows(way, room_bytes, target, is_finest=axes == max(ways)) for axes, way in ways.items()}
-        if any(best.values()) or not is_transformed:
+        if any(best.values()):
             break
     default = min((axes for axes, rows in best.items() if rows), default=0)
     axes = decider.among("tile_axes", default, (0, *ways))
     if axes == 0:
         return None
     alignment, fewest_tiles = ways[axes], 1
-    rows = decider.among("tile_rows", best[axes] or 1, _tile_heights(alignment.rows[-1].extent))
+    rows = decider.among("tile_rows", best.get(axes) or 1, _tile_heights(alignment.rows[-1].extent))
     if not isinstance(alignment.rows[-1].extent, int):
         counts = (1, *(count * target.threads for count in (1, 2, 4)))
         fewest_tiles = decider.among("fewest_tiles", 2 * target.threads if target.threads > 1 else 1, counts)
     return cut(alignment, rows, fewest_tiles)
 
 
-def _rooms_for_buffers(stages: tuple[Stage, ...], ways: Mapping[int, Alignment], target: Target) -> Iterator[int]:
-    """Yield the bytes that a tile's buffers may take: first beside the weights in the L2 cache, and then without them.
+def _rooms_for_buffers(
+    stages: tuple[Stage, ...], ways: Mapping[int, Alignment], target: Target, *, is_transformed: bool
+) -> Iterator[int]:
+    """Yield the bytes that a tile's buffers may take, the best first. Usually that is what the weights leave of L2.
 
-    Each tile then fetches the weights anew. That pays if Winograd's transformed tensors are much larger, and the L3
-    cache keeps up. With vectors of 64 bytes, a tile must use each weight more often for that.
+    Winograd's weights may leave too little, and each tile must then fetch them anew. That pays if the whole
+    intermediates are much larger, and if the L3 cache keeps up, which is harder with vectors of 64 bytes.
     """
     weights = {tensor for stage in stages for tensor in stage.inputs if tensor.role == "constant"}
     weight_bytes = sum(nominal(tensor.size) * tensor.dtype.itemsize for tensor in weights)
     cache_bytes = target.l2_bytes * 3 // 4
-    yield cache_bytes - weight_bytes
+    left_bytes = cache_bytes - weight_bytes
+    if not is_transformed or left_bytes >= weight_bytes // 4:
+        yield left_bytes
     whole_bytes = max((_intermediate_bytes(way, is_finest=axes == max(ways)) for axes, way in ways.items()), default=0)
     keeps_up = target.vector_bytes < 64 or weight_bytes <= 2 * cache_bytes
-    if keeps_up and whole_bytes >= 2 * max(weight_bytes, target.l2_bytes):
+    if is_transformed and keeps_up and whole_bytes >= 2 * max(weight_bytes, target.l2_bytes):
         yield max(cache_bytes, weight_bytes // 4)
 
 
