@@ -145,7 +145,7 @@ class Stage:
         """The reduced axes. In a softmax or a norm the output has them too, so they are also among `axes`."""
         return next((reduction.axes for reduction in self.reductions), ())
 
-    @property
+    @cached_property
     def unrolled_axes(self) -> tuple[Var, ...]:
         """The axes whose loops must be fully unrolled, because a `Choose` depends on them."""
         picks = [choice.index for choice in find(Choose, self.body)]

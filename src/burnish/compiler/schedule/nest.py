@@ -106,7 +106,7 @@ def _can_transpose(stage: Stage, lanes: int) -> bool:
     *_, row, column = _looped_axes(stage)
     is_plain = stage.family == "map" and not stage.inner_axes and not stage.unrolled_axes and stage.where is TRUE
     has_squares = 1 < lanes <= nominal(column.extent) and nominal(row.extent) >= TRANSPOSED_ROWS
-    return is_plain and has_squares and bool(_crosswise(stage, find(Load, stage.body)))
+    return is_plain and has_squares and bool(_crosswise(stage, stage.loads))
 
 
 def _crosswise(stage: Stage, loads: Iterable[Node]) -> list[Load]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import lru_cache, reduce
 
 from burnish.compiler.graph.alignment import Alignment, alignments
 from burnish.compiler.graph.patterns import find_convolution
@@ -136,11 +136,7 @@ def algorithms(kernel: Kernel) -> list[tuple[Stage, ...]]:
 def _decide_tiles(stages: tuple[Stage, ...], target: Target, decider: Decider, *, is_transformed: bool) -> Tiles | None:
     """Decide whether a chain runs tile by tile. The default is to tile the fewest axes that give a suitable tile."""
     ways = alignments(stages) if len(stages) > 1 else {}
-    best: dict[int, int] = {}
-    for room_bytes in _rooms_for_buffers(stages, ways, target, is_transformed=is_transformed):
-        best = {axes: _best_rows(way, room_bytes, target, is_finest=axes == max(ways)) for axes, way in ways.items()}
-        if any(best.values()):
-            break
+    best = _best_tiles(stages, target, is_transformed)
     default = min((axes for axes, rows in best.items() if rows), default=0)
     axes = decider.among("tile_axes", default, (0, *ways))
     if axes == 0:
@@ -151,6 +147,17 @@ def _decide_tiles(stages: tuple[Stage, ...], target: Target, decider: Decider, *
         counts = (1, *(count * target.threads for count in (1, 2, 4)))
         fewest_tiles = decider.among("fewest_tiles", 2 * target.threads if target.threads > 1 else 1, counts)
     return cut(alignment, rows, fewest_tiles)
+
+
+@lru_cache(maxsize=256)  # a search plans one kernel thousands of times
+def _best_tiles(stages: tuple[Stage, ...], target: Target, is_transformed: bool) -> dict[int, int]:
+    """For each number of axes that may be tiled, the best rows of a tile, or 0. It is empty if none suits."""
+    ways = alignments(stages) if len(stages) > 1 else {}
+    for room_bytes in _rooms_for_buffers(stages, ways, target, is_transformed=is_transformed):
+        best = {axes: _best_rows(way, room_bytes, target, is_finest=axes == max(ways)) for axes, way in ways.items()}
+        if any(best.values()):
+            return best
+    return {}
 
 
 def _rooms_for_buffers(

@@ -78,6 +78,7 @@ def _operand_type(conv: Convolution) -> DType:
     return INT16 if conv.is_quantised else FLOAT32
 
 
+@lru_cache(maxsize=256)
 def best_tile(conv: Convolution, target: Target) -> int:
     """Return the tile size that is estimated to be fastest, or 0 for the direct sum.
 
