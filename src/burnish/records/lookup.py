@@ -46,7 +46,8 @@ def fitted(kernel: Kernel, target: Target, schedule: Decisions, *, is_old: bool 
         return follow(name, default, options)
 
     plan = make_plan(kernel, target, pick)
-    taken = {name: 0 for name in schedule if name.endswith(_OTHER_MICROKERNELS)} | plan.values  # if it lacks them
+    # A kernel that cannot use another microkernel has no decision about it.
+    taken = {name: 0 for name in schedule if name.endswith(_OTHER_MICROKERNELS)} | plan.values
     if target.shares_weights:  # Winograd's inner product needs weights of its own, so it is off and not a decision.
         taken = {name: 0 for name in schedule if name.endswith(".pairing")} | taken
     return plan if schedule.items() <= taken.items() else None

@@ -135,15 +135,28 @@ def test_a_convolution_reads_a_copy_of_its_padded_input_and_not_of_every_window(
         p = Pad<mode="{mode}">(x, pads)  y = Conv(p, w) }}"""
     model = parse(text, w=normal(16, 40, 3, 3))
     padding, convolution = stages_of(model)
-    assert (len(padding.axes), len(convolution.inner_axes), depth_stride(convolution)) == (3, 3, 1)
+    assert (len(padding.axes), len(convolution.inner_axes)) == (3, 3)
     check(model, {"x": normal(1, 40, 9, 12)})
 
 
-def test_a_map_stores_the_depth_of_its_product_innermost():
-    text = """g (float[1, 48, n] x) => (y) { r = Relu(x)  t = Transpose<perm=[0, 2, 1]>(r)  y = MatMul(t, w) }"""
-    model = parse(text, w=normal(48, 20))
-    assert depth_stride(stages_of(model)[-1]) == 1
-    check(model, {"x": normal(1, 48, 37)}, {"x": normal(1, 48, 3)})
+def test_a_map_stores_the_depth_of_its_product_innermost_if_its_steps_would_conflict():
+    text = """g (float[n, 72, 256] x) => (y) { r = Relu(x)  t = Transpose<perm=[0, 2, 1]>(r)  y = MatMul(t, w) }"""
+    model = parse(text, w=normal(72, 70))
+    _, product = stages_of(model)
+    assert depth_stride(product) == 1
+    check(model, {"x": normal(2, 72, 256)})
+
+
+def test_a_transposed_copy_of_bytes_stays_bytes():
+    model = parse("g (uint8[1, 64, 32, 32] x) => (y) { y = ConvInteger(x, w) }", w=np.int8(normal(64, 64, 1, 1) * 9))
+    copy, product = stages_of(model)
+    assert (copy.output.dtype, depth_stride(product)) == (np.uint8, 1)
+    check(model, {"x": np.uint8(abs(normal(1, 64, 32, 32)) * 40)})
+
+
+@pytest.mark.parametrize("length", [1000, "t"])
+def test_values_for_each_channel_are_not_repeated_along_long_rows(length):
+    assert families(parse(f"g (float[n, 64, {length}] x) => (y) {{ y = Mul(x, s) }}", s=normal(64, 1))) == ["map"]
 
 
 @pytest.mark.parametrize(("side", "expected"), [(16, 1), (15, 225)])
@@ -171,15 +184,23 @@ def test_a_large_product_of_constants_is_folded(operation):
         ("10, 10", "dilations=[12, 12], pads=[12, 12, 12, 12]", 1),
         ("13, 9", "dilations=[8, 9], pads=[8, 9, 8, 9]", 3),
         ("14, 20", "dilations=[9, 12], pads=[20, 3, 1, 14]", 4),
-        ("h, w", "dilations=[72, 80], pads=[72, 80, 72, 80]", 9),
     ],
 )
 def test_a_widely_dilated_convolution_leaves_out_the_padding(sides, attributes, products):
     text = f"g (float[2, 5, {sides}] x) => (y) {{ y = Conv<{attributes}>(x, w, b) }}"
     model = parse(text, w=normal(7, 5, 3, 3), b=normal(7))
     assert [len(stage.inner_axes) for stage in stages_of(model) if stage.family == "contraction"] == [1] * products
-    sizes = [(1, 1), (72, 81), (150, 90)] if sides == "h, w" else [tuple(map(int, sides.split(",")))]
-    check(model, *({"x": normal(2, 5, *size)} for size in sizes))
+    check(model, {"x": normal(2, 5, *map(int, sides.split(",")))})
+
+
+@pytest.mark.parametrize(("dilation", "products"), [(12, 1), (24, 9)])
+def test_a_free_image_is_taken_to_be_large_for_a_dilated_convolution(dilation, products):
+    text = f"""g (float[1, 5, h, w] x) => (y) {{
+        p = MaxPool<kernel_shape=[1, 1], strides=[16, 16]>(x)
+        y = Conv<dilations={[dilation] * 2}, pads={[dilation] * 4}>(p, w) }}"""
+    model = parse(text, w=normal(7, 5, 3, 3))
+    assert families(model).count("contraction") == products
+    check(model, *({"x": normal(1, 5, *size)} for size in [(1, 1), (384, 400), (800, 500)]))
 
 
 @pytest.mark.parametrize("sides", ["9, 11", "h, w"])

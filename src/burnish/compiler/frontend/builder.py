@@ -30,6 +30,7 @@ FIX_DIMENSIONS = "fix the model's dimensions with --dim or --shape"
 SMALL_CONSTANT = 4096  # elements: folding may grow a constant up to this size
 FOLDING_WORK = 1 << 24  # the most terms that a folded reduction may have
 MATRIX_PRODUCT_SPEED = 256  # numpy sums a matrix product about so many times as fast as another reduction
+LARGEST_FACTOR = 1 << 22  # elements, of such a product: it is copied into float64
 SHAPE_LIKE = 64  # elements: a tensor up to this size is evaluated symbolically
 
 
@@ -212,13 +213,13 @@ class GraphBuilder:
 
 
 def _folding_work(stage: Stage) -> int:
-    """The terms of its reduction; or for a matrix product, the elements of a factor or an equal effort."""
+    """The terms of its reduction; or for a matrix product, as many as would take the same time."""
     axes = stage.axes + stage.inner_axes
     terms = nominal(size_of(extents(axes)))
     if not (factors := matrix_factors(stage.body)):
         return terms
     sizes = (size_of(axis.extent for axis in axes if axis in factor.free) for factor in factors)
-    return max(terms // MATRIX_PRODUCT_SPEED, *map(nominal, sizes))
+    return terms // MATRIX_PRODUCT_SPEED if max(map(nominal, sizes)) <= LARGEST_FACTOR else terms
 
 
 @lru_cache(maxsize=1 << 12)

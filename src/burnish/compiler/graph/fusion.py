@@ -19,8 +19,8 @@ from burnish.compiler.graph.families import column_axes
 from burnish.compiler.graph.simplify import definitions, has_nested_divisions
 from burnish.compiler.ir.expr import Expr, Guard, Load, Lookup, Op, Reduce, Tensor
 from burnish.compiler.ir.graph import Family, Graph, Stage
-from burnish.compiler.ir.index import Shape, Var, extents, is_affine, nominal, product
-from burnish.compiler.ir.node import Node, find, substitute
+from burnish.compiler.ir.index import Shape, Var, extents, is_affine, nominal, product, stride
+from burnish.compiler.ir.node import Node, find, free_in, substitute
 from burnish.compiler.ir.scalars import TRANSCENDENTALS
 from burnish.compiler.ir.stretching import Stride
 
@@ -220,13 +220,19 @@ def is_padding(element: Expr) -> bool:
 def _fragments_columns(fused: Stage, producer: Stage) -> bool:
     """Whether fusion cuts a contraction's columns so short that the epilogue would use only a few lanes.
 
-    Interleaving the phases of a transposed convolution with one output channel does. A convolution with several taps
-    must keep its columns whole, or a pixel shuffle would rule out Winograd's method.
+    Interleaving the phases of a transposed convolution with one output channel does. A convolution of stride 1 must
+    keep its columns whole, or a pixel shuffle would rule out Winograd's method.
     """
     if producer.family != "contraction":
         return False
     before, after = (max(map(nominal, extents(column_axes(split_axes(each)))), default=1) for each in (producer, fused))
-    return after < (before if len(producer.inner_axes) > 1 else min(before, FEWEST_FUSED_COLUMNS))
+    return after < (before if _slides_by_one(producer) else min(before, FEWEST_FUSED_COLUMNS))
+
+
+def _slides_by_one(stage: Stage) -> bool:
+    indices = (index for load in stage.loads for index in load.indices)
+    sliding = (index for index in indices if not free_in(index).isdisjoint(stage.inner_axes))
+    return any(stride(index, axis) == 1 for index in sliding for axis in stage.axes)
 
 
 def _stays_affine(fused: Stage, producer: Stage) -> bool:

@@ -1,10 +1,11 @@
 """Layout: orders each stage's loops and the dimensions of what it writes, and makes every tensor flat.
 
-A contraction stores its columns (N) innermost, and a map that feeds one stores its depth (K) innermost. Every other
-stage follows the layout of its largest input.
+A contraction stores its columns (N) innermost, and every other stage follows the layout of its largest input.
 Channels-last follows from this, because a convolution's columns are its output channels:
 
     t[c, h, w] = ... for c, h, w    becomes    t[(h*W + w)*C + c] = ... for h, w, c
+
+The exception is a product's first operand whose steps along K would conflict in the cache. It gets K innermost.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from burnish.compiler.graph.axes import dense_stage, merge_axes, reindex, split_
 from burnish.compiler.graph.families import column_axes, contraction_operands, unconverted, weight_axes
 from burnish.compiler.graph.patterns import find_convolution
 from burnish.compiler.graph.tied_tables import interleave_tied_tables
-from burnish.compiler.ir.expr import TRUE, Expr, Guard, Load, Lookup, Op, Reduce, Tensor
+from burnish.compiler.ir.expr import TRUE, Expr, Guard, Load, Lookup, Op, Reduce, Tensor, cast
 from burnish.compiler.ir.graph import ORDERED_FAMILIES, Family, Graph, LazyConstants, Stage
 from burnish.compiler.ir.index import Index, Shape, Var, extents, flatten, is_affine, nominal, product, stride
 from burnish.compiler.ir.node import Node, contains, find, free_in, rewrite, substitute
@@ -26,8 +27,9 @@ from burnish.compiler.ir.scalars import Array
 from burnish.compiler.ir.stretching import Stride
 
 SHORTEST_ROW = 8  # elements: vectors run across shorter rows, not along them
+SHORT_GROUPS = {size for size in range(2, 64) if size % STRIP}  # of channels, which leave lanes idle
 FEWEST_USES = 64  # of each value of a group, for it to be repeated in memory
-SHORTEST_DEPTH = 32  # of a contraction for which its first operand is worth transposing
+SHORTEST_SIDE = 64  # N and K of a product whose first operand is worth transposing
 CONFLICTING_STRIDE = 1024  # bytes: with a multiple of this between steps, they all fall into a few sets of the cache
 
 
@@ -156,6 +158,7 @@ class _Layouts:
         a, b = contraction_operands(stage)
         if is_affine(_offset(a)) and not _steps_conflict(stage):
             return stage
+        wide, a = a.dtype, unconverted(a)  # the copy stays narrow, for the dot-product instructions
         axes = tuple(axis for axis in stage.axes + stage.inner_axes if axis in a.free)
         copy = Tensor(f"v{next(self.numbers)}", extents(axes), a.dtype, "variable")
         store = _flat(Load(copy, axes), range(len(axes)))
@@ -165,14 +168,14 @@ class _Layouts:
         )
         self.stages.append(merge_axes(copying))
         (reduction,) = stage.reductions
-        return stage.substitute({reduction: Reduce("add", reduction.axes, Op("mul", (store, b)))})
+        return stage.substitute({reduction: Reduce("add", reduction.axes, Op("mul", (cast(store, wide), b)))})
 
     def widen_group_values(self, stage: Stage) -> Stage:
         """If only a few values for each group of channels keep vectors within a group, repeat them for each channel.
 
         y[p, g, c] = x[p, g, c] - mean[g]    becomes    means[g, c] = mean[g];  y[p, g, c] = x[p, g, c] - means[g, c]
         """
-        if len(stage.axes) < 3 or stage.axes[-1].extent % STRIP == 0 or contains((Guard, Lookup), *stage.parts):
+        if len(stage.axes) < 3 or stage.axes[-1].extent not in SHORT_GROUPS or contains((Guard, Lookup), *stage.parts):
             return stage
         (*_, group, member), copies = stage.axes, {}
         for load in stage.loads:
@@ -209,11 +212,12 @@ class _Layouts:
         inner = _by_step(stage.inner_axes, offset)
         axes = _by_step(stage.axes, offset)
         moving = [axis for axis in axes if axis in free_in(offset)]
-        if not inner and (depth := self.depths.get(stage.output)) is not None:
-            order = _dimensions_along(stage.index, moving if _repeats(stage, moving) else axes)
-            self.orders.setdefault(stage.output, sorted(order, key=lambda dimension: dimension == depth))
-        if not inner and _repeats(stage, moving):
+        if not inner and any(_is_repeated(place, moving) for place in stage.index):
             self.orders.setdefault(stage.output, _dimensions_along(stage.index, moving))
+        if not inner and (depth := self.depths.get(stage.output)) is not None:
+            order = _dimensions_along(stage.index, axes)
+            if _conflicts(product(stage.output.shape[d] for d in order[order.index(depth) + 1 :]), stage.output):
+                self.orders.setdefault(stage.output, sorted(order, key=lambda dimension: dimension == depth))
         if stage.output in self.orders and not inner:
             axes = _by_step(axes, _flat(Load(stage.output, stage.index), self.orders[stage.output]).indices[0])
         outer = [axis for axis in axes if axis not in inner]
@@ -248,30 +252,35 @@ def _stored_axes(stage: Stage) -> list[Var]:
     return [axis for axis in others if axis not in between] + between + columns
 
 
-def _summed_dimension(stage: Stage) -> tuple[Tensor, int] | None:
-    """A contraction's first operand, and its dimension that is best innermost: a long one, along which it sums."""
-    a = unconverted(contraction_operands(stage)[0]) if stage.family == "contraction" else None
-    if not isinstance(a, Load):
+def _is_repeated(place: Index, moving: Sequence[Var]) -> bool:
+    """Whether only some of an output dimension's axes move through the input, as in upsampling."""
+    return not free_in(place).isdisjoint(moving) and not free_in(place) <= set(moving)
+
+
+def _large_operand(stage: Stage) -> Load | None:
+    """The first operand of a large matrix product, if that is a variable."""
+    if stage.family != "contraction" or len(stage.inner_axes) != 1:
         return None
-    for dimension, (index, extent) in enumerate(zip(a.indices, a.tensor.shape, strict=True)):
-        if index in stage.inner_axes and isinstance(extent, int) and extent >= SHORTEST_DEPTH:
-            return a.tensor, dimension
-    return None
+    a, sides = unconverted(contraction_operands(stage)[0]), (stage.inner_axes, column_axes(stage))
+    is_large = all(nominal(product(extents(axes))) >= SHORTEST_SIDE for axes in sides)
+    return a if is_large and isinstance(a, Load) and a.tensor.role != "constant" else None
+
+
+def _summed_dimension(stage: Stage) -> tuple[Tensor, int] | None:
+    """That operand's tensor, and its dimension along which the product sums."""
+    a = _large_operand(stage)
+    if a is None or stage.inner_axes[0] not in a.indices:
+        return None
+    return a.tensor, a.indices.index(stage.inner_axes[0])
 
 
 def _steps_conflict(stage: Stage) -> bool:
-    """Whether a contraction's `a` lies across its one long depth, with a stride that the caches cannot serve."""
-    a, (depth, *others) = unconverted(contraction_operands(stage)[0]), stage.inner_axes
-    distance = stride(_offset(a), depth)
-    if others or not isinstance(distance, int) or not isinstance(a, Load) or a.tensor.role == "constant":
-        return False
-    is_large = min(nominal(depth.extent), nominal(product(extents(column_axes(stage))))) >= 2 * SHORTEST_DEPTH
-    return is_large and distance > 0 and distance * a.dtype.itemsize % CONFLICTING_STRIDE == 0
+    a = _large_operand(stage)
+    return a is not None and _conflicts(stride(_offset(a), stage.inner_axes[0]), a.tensor)
 
 
-def _repeats(stage: Stage, moving: Sequence[Var]) -> bool:
-    """Whether only some of an output dimension's axes move through the input, as in upsampling."""
-    return any(not free_in(place).isdisjoint(moving) and not free_in(place) <= set(moving) for place in stage.index)
+def _conflicts(distance: Index | None, tensor: Tensor) -> bool:
+    return isinstance(distance, int) and distance > 0 and distance * tensor.dtype.itemsize % CONFLICTING_STRIDE == 0
 
 
 def _is_row(inner: Sequence[Var], across: Var, offset: Index) -> bool:

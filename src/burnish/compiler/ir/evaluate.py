@@ -147,9 +147,7 @@ class _Evaluator:
             return np.broadcast_to(values, np.broadcast_shapes(values.shape, whole))
 
         if factors := matrix_factors(node):
-            a, b = (terms(factor).astype(np.float64) for factor in factors)
-            summed = ascii_letters[: len(node.axes)]
-            result = np.einsum(f"...{summed},...{summed}->...", a, b, optimize=True)
+            result = _summed_products(terms(factors[0]), terms(factors[1]), len(outer))
             result = result if node.dtype.kind == "f" else result.astype(np.int64)  # which then wraps around
         else:
             combine = OPERATIONS["max" if node.operation == "larger" else node.operation]
@@ -170,6 +168,17 @@ class _Evaluator:
             terms = evaluate(node.term, (*rows, node.place), self.data)
             results = OPERATIONS[node.operation].accumulate(terms, -1, node.dtype)  # type: ignore[attr-defined]
         return np.moveaxis(results, -1, self.axes.index(node.index)) if node.index in self.axes else results[..., 0]
+
+
+def _summed_products(a: Array, b: Array, kept: int) -> Array:
+    """The sums of a * b over all axes but the first `kept`. einsum uses BLAS only if no axis has to broadcast."""
+
+    def subscripts(shape: Sequence[int]) -> str:
+        return "".join(ascii_letters[axis] for axis, extent in enumerate(shape) if extent != 1)
+
+    shape = np.broadcast_shapes(a.shape, b.shape)[:kept]
+    equation = f"{subscripts(a.shape)},{subscripts(b.shape)}->{subscripts(shape)}"
+    return np.reshape(np.einsum(equation, *(x.squeeze().astype(np.float64) for x in (a, b)), optimize=True), shape)
 
 
 def _argsort(node: Argsort, rows: tuple[Var, ...], data: Mapping[Tensor, Array]) -> Array:

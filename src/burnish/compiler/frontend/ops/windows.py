@@ -23,6 +23,7 @@ from burnish.compiler.ir.scalars import INT8, INT32, UINT8
 FEWEST_WINOGRAD_POSITIONS = 100
 # A convolution is summed tap by tap if it is dilated this widely, and at most this share of its products meets a pixel.
 WIDE_DILATION, MOST_USEFUL_SHARE, MOST_SEPARATE_TAPS = 8, 0.6, 9
+LARGE_SIDE = 1024  # what a free height or width is taken to be for that
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,8 +151,8 @@ def _is_mostly_padding(x: Tensor, window: Window) -> bool:
         return False
     if not isinstance(taps := product(window.kernel), int) or taps > MOST_SEPARATE_TAPS:
         return False
-    useful = sum(nominal(product(window.overlap(x.shape[2:], tap)[1])) for tap in window.taps)
-    return 0 < useful <= MOST_USEFUL_SHARE * taps * nominal(product(window.positions))
+    useful = sum(nominal(product(window.overlap(x.shape[2:], tap)[1]), LARGE_SIDE) for tap in window.taps)
+    return 0 < useful <= MOST_USEFUL_SHARE * taps * nominal(product(window.positions), LARGE_SIDE)
 
 
 def _convolved_tap_by_tap(node: Context, x: Tensor, weights: Tensor, window: Window) -> Tensor:

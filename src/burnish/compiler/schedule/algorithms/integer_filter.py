@@ -15,7 +15,7 @@ import numpy as np
 from burnish.compiler.ir.expr import Expr, combined, op
 from burnish.compiler.ir.scalars import INT8, INT16, UINT8, Array, highest, lowest
 
-# No three of these are equal modulo 2. So a scale has the factor 2 only once, and costs the results one bit.
+# No three of these are equal modulo 2. So an axis's scale has the factor 2 at most once, and costs at most one bit.
 _POINTS = ((0, 1), (1, 0), (1, 1), (-1, 1), (-2, 1), (1, 2))
 
 
