@@ -144,7 +144,14 @@ def test_three_axes(tile_axes):
 
 @pytest.mark.parametrize(
     ("target", "channels", "side", "is_tiled"),
-    [("zen3", 64, 128, True), ("zen3", 256, 28, False), ("zen3", 192, 128, True), ("skylake-server", 192, 128, False)],
+    [
+        ("zen3", 64, 128, True),
+        ("zen3", 256, 28, False),
+        ("zen3", 192, 128, True),
+        ("skylake-server", 192, 128, False),
+        ("zen3", 64, "h", True),
+        ("zen3", 192, "h", False),
+    ],
 )
 def test_a_large_image_is_tiled_even_if_the_weights_overflow_the_cache(target, channels, side, is_tiled):
     kernel = plan(residual_block(f"1, {channels}, {side}, {side}", channels), Options()).kernels[-1]

@@ -9,7 +9,7 @@ from burnish.compiler.graph.alignment import Alignment, alignments
 from burnish.compiler.graph.patterns import find_convolution
 from burnish.compiler.ir.expr import Load, Tensor
 from burnish.compiler.ir.graph import Stage
-from burnish.compiler.ir.index import Index, Quotient, extents, maximum, nominal, product
+from burnish.compiler.ir.index import Index, Quotient, Symbol, extents, maximum, nominal, product
 from burnish.compiler.ir.loops import Block, Function, Let, Run
 from burnish.compiler.ir.node import Node, contains
 from burnish.compiler.ir.program import Kernel, Recipe
@@ -166,7 +166,8 @@ def _rooms_for_buffers(
     """Yield the bytes that a tile's buffers may take, the best first. Usually that is what the weights leave of L2.
 
     Winograd's weights may leave too little, and each tile must then fetch them anew. That pays if the whole
-    intermediates are much larger, and if the L3 cache keeps up, which is harder with vectors of 64 bytes.
+    intermediates are much larger, and if the L3 cache keeps up. Vectors of 64 bytes ask more of it, and so does a free
+    image that turns out small, so those get such tiles for small weights only.
     """
     weights = {tensor for stage in stages for tensor in stage.inputs if tensor.role == "constant"}
     weight_bytes = sum(nominal(tensor.size) * tensor.dtype.itemsize for tensor in weights)
@@ -175,7 +176,8 @@ def _rooms_for_buffers(
     if not is_transformed or left_bytes >= weight_bytes // 4:
         yield left_bytes
     whole_bytes = max((_intermediate_bytes(way, is_finest=axes == max(ways)) for axes, way in ways.items()), default=0)
-    keeps_up = target.vector_bytes < 64 or weight_bytes <= 2 * cache_bytes
+    is_free = contains(Symbol, stages[-1].points)
+    keeps_up = (target.vector_bytes < 64 and not is_free) or weight_bytes <= 2 * cache_bytes
     if is_transformed and keeps_up and whole_bytes >= 2 * max(weight_bytes, target.l2_bytes):
         yield max(cache_bytes, weight_bytes // 4)
 
