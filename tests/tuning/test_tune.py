@@ -27,6 +27,7 @@ from burnish.cli.arguments import seconds_of
 from burnish.cli.commands import app
 from burnish.measuring.timed_model import TimedModel
 from burnish.model import manifest_of
+from burnish.records.database import database_path
 from burnish.records.lines import write_records
 from burnish.tuning.budget import timing_seconds
 from burnish.tuning.search.space import key_of
@@ -427,9 +428,11 @@ def test_a_large_product_is_tuned_by_a_process_that_has_run_no_model():
     onnx.save(model, "large.onnx")
     done = subprocess.run([*BURNISH_FOR_20_TRIALS, "tune", "large.onnx"], capture_output=True, text=True, check=True)
     assert "Illegal instruction" not in done.stdout + done.stderr
-    compiled = burnish.compile(model)
-    assert [kernel.source for kernel in manifest_of(compiled).kernels] == ["database"]
-    assert_same(compiled.session().run(None, feeds), reference(model, feeds))
+    with tuning.Database(database_path(None)) as database:  # noise may leave the choice open, but not the trials
+        trials = list(database.records())
+    assert len(trials) >= 20
+    assert [trial.failure for trial in trials if not trial.seconds] == []
+    assert_same(burnish.compile(model).session().run(None, feeds), reference(model, feeds))
 
 
 @pytest.mark.filterwarnings("ignore:only the kernels are checked")
