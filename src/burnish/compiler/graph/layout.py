@@ -80,7 +80,7 @@ class _Layouts:
         self.orders.update(graph.orders)
         self.states = {carry.update: carry.state for carry in graph.carries}
         self.tables = {load.tensor for stage in graph.stages for load in stage.loads if contains(Lookup, load)}
-        self.depths = dict(filter(None, map(_summed_dimension, graph.stages)))
+        self.summed_dimensions = dict(filter(None, map(_summed_dimension, graph.stages)))
         self.numbers = count()
 
     def place(self, stage: Stage) -> None:
@@ -171,7 +171,7 @@ class _Layouts:
         return stage.substitute({reduction: Reduce("add", reduction.axes, Op("mul", (cast(store, wide), b)))})
 
     def widen_group_values(self, stage: Stage) -> Stage:
-        """If only a few values for each group of channels keep vectors within a group, repeat them for each channel.
+        """Repeat each group's statistics for its channels, so that a vector can span several short groups.
 
         y[p, g, c] = x[p, g, c] - mean[g]    becomes    means[g, c] = mean[g];  y[p, g, c] = x[p, g, c] - means[g, c]
         """
@@ -214,7 +214,7 @@ class _Layouts:
         moving = [axis for axis in axes if axis in free_in(offset)]
         if not inner and any(_is_repeated(place, moving) for place in stage.index):
             self.orders.setdefault(stage.output, _dimensions_along(stage.index, moving))
-        if not inner and (depth := self.depths.get(stage.output)) is not None:
+        if not inner and (depth := self.summed_dimensions.get(stage.output)) is not None:
             order = _dimensions_along(stage.index, axes)
             if _conflicts(product(stage.output.shape[d] for d in order[order.index(depth) + 1 :]), stage.output):
                 self.orders.setdefault(stage.output, sorted(order, key=lambda dimension: dimension == depth))
@@ -267,7 +267,7 @@ def _large_operand(stage: Stage) -> Load | None:
 
 
 def _summed_dimension(stage: Stage) -> tuple[Tensor, int] | None:
-    """That operand's tensor, and its dimension along which the product sums."""
+    """The tensor that is a large product's first operand, and its dimension along which the product sums."""
     a = _large_operand(stage)
     if a is None or stage.inner_axes[0] not in a.indices:
         return None

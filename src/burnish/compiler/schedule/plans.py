@@ -183,7 +183,7 @@ def _rooms_for_buffers(
 
 
 def _intermediate_bytes(alignment: Alignment, *, is_finest: bool) -> int:
-    """Of a chain that is not tiled, for a batch of one."""
+    """The bytes that pass between a chain's stages if it is not tiled, for a batch of one."""
     rows = nominal(alignment.rows[-1].extent, 1 if _may_be_batch(alignment, is_finest) else LONG_EXTENT)
     return nominal(product(extents(alignment.outer)), unknown=1) * _buffer_bytes(alignment, rows)
 

@@ -31,7 +31,7 @@ class IntegerFilter:
         return self.outputs + self.taps - 1
 
     @cached_property
-    def _interpolation(self) -> Array:
+    def interpolation(self) -> Array:
         """Row u is the polynomial that is zero at all points but u, lowest power first."""
         factors = [(-numerator, denominator) for numerator, denominator in _POINTS[: self.span]]
         return np.array(
@@ -44,7 +44,7 @@ class IntegerFilter:
 
     @cached_property
     def _divisors(self) -> list[int]:
-        return list(map(int, (self._interpolation * self._powers(self.span)).sum(1)))
+        return list(map(int, (self.interpolation * self._powers(self.span)).sum(1)))
 
     @property
     def scale(self) -> int:
@@ -55,7 +55,7 @@ class IntegerFilter:
         return np.asarray((self._powers(taps) * (self.scale // np.array(self._divisors))[:, None])[:, None])
 
     def transform_input(self, pixels: Sequence[Expr]) -> list[Expr]:
-        return [_weighted(row, pixels) for row in self._interpolation]
+        return [_weighted(row, pixels) for row in self.interpolation]
 
     def transform_output(self, products: Sequence[Expr]) -> list[Expr]:
         return [_weighted(column, products) for column in self._powers(self.outputs).T]
@@ -65,7 +65,7 @@ def are_exact(filters: Sequence[IntegerFilter], channels: int) -> bool:
     """Whether any pixels and weights fit in int16 once they are transformed, and any sum in the bits that are left."""
     if any(each.span > len(_POINTS) for each in filters):
         return False
-    of_pixels = reduce(np.kron, (each._interpolation for each in filters))
+    of_pixels = reduce(np.kron, (each.interpolation for each in filters))
     of_weights = reduce(np.kron, (each.weight_transform(each.taps)[:, 0] for each in filters))
     pixel = highest(UINT8) * max(np.maximum(sign * of_pixels, 0).sum(1).max() for sign in (1, -1))
     weight = -lowest(INT8) * np.abs(of_weights).sum(1).max()

@@ -27,7 +27,7 @@ from burnish.compiler.schedule.builder import LONGEST_FLOAT32_SUM
 from burnish.compiler.schedule.contraction.instructions import DOT_PRODUCTS
 
 LONGEST_SEGMENT = 1024
-LARGEST_CHUNK = 16384  # elements: such a chunk and the next fit in any L2 cache
+LARGEST_CHUNK = 16384  # elements: a task takes whole chunks, so larger ones would leave threads idle
 
 
 @dataclass(frozen=True)

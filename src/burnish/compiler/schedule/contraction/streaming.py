@@ -27,7 +27,7 @@ from burnish.target import CACHE_LINE_BYTES, Target
 
 MOST_ROWS = 12  # all of which are in one register tile
 PIECE_BYTES = 512  # with longer pieces the streams overlap less: 1,024 loses a tenth on a Zen 3
-PIECE_STEPS = 2  # of a piece that is some steps; with one, the totals' trips through memory would cost more
+PIECE_STEPS = 2  # along the depth, between two trips of the totals through memory
 
 _Point = dict[Var, Index]
 
