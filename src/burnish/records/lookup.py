@@ -15,6 +15,7 @@ LEAST_GAIN = 0.05
 
 # A contraction's decisions that came with code revision 3, each with the option that older code always took.
 _BEFORE_REVISION_3 = {"lanes": max, "pairing": min, "segment": min}
+_TASK_SIZES = (".column_tiles", ".row_tiles")
 _OTHER_MICROKERNELS = (".amx", ".streaming")  # the decisions that choose them
 
 
@@ -50,6 +51,8 @@ def fitted(kernel: Kernel, target: Target, schedule: Decisions, *, is_old: bool 
     taken = {name: 0 for name in schedule if name.endswith(_OTHER_MICROKERNELS)} | plan.values
     if target.shares_weights:  # Winograd's inner product needs weights of its own, so it is off and not a decision.
         taken = {name: 0 for name in schedule if name.endswith(".pairing")} | taken
+    if plan.tiles:  # Until revision 6, the maps within a tile were divided into tasks.
+        taken = {name: value for name, value in schedule.items() if name.endswith(_TASK_SIZES)} | taken
     return plan if schedule.items() <= taken.items() else None
 
 

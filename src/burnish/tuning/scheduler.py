@@ -28,6 +28,7 @@ from burnish.tuning.workers.runner import LocalRunner
 
 Callback: TypeAlias = Callable[["TaskScheduler", int, Sequence[Record]], object]
 
+USUAL_ROUND = 16  # trials
 FAILED_ROUNDS = 3  # a task ends after this many rounds in a row in which every trial failed
 BEATEN_ROOFLINE = 0.95  # a task that beats the measured roofline is assumed to reach this share of the true one
 FIRST_TRIAL_SECONDS = 0.3  # a guess, until a task has had a round
@@ -66,7 +67,7 @@ class TaskScheduler:
         *,
         max_trials: int | None = None,
         max_trials_per_task: int | None = None,
-        trials_per_round: int = 16,
+        trials_per_round: int = USUAL_ROUND,
         time_limit: float | None = None,
         builder: Builder | None = None,
         runner: Runner | None = None,

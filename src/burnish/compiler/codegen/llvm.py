@@ -48,7 +48,7 @@ def _declaration(name: str) -> str:
 def emit_kernel(name: str, function: Function, symbols: tuple[Symbol, ...], target: Target) -> list[Definition]:
     """Emit `function`, followed by the stages that it calls if it is tiled. `symbols` are the kernel's dimensions."""
     inner = [
-        _emit_function(_inner_name(name, run), run.function, symbols + run.symbols, target)
+        _emit_function(_inner_name(name, run), run.function, symbols + run.symbols, target, is_inner=True)
         for run in function.body
         if isinstance(run, Run)
     ]
@@ -68,7 +68,10 @@ def _inner_name(name: str, run: Run) -> str:
 
 
 @lru_cache(maxsize=768)
-def _emit_function(name: str, function: Function, symbols: tuple[Symbol, ...], target: Target) -> Definition:
+def _emit_function(
+    name: str, function: Function, symbols: tuple[Symbol, ...], target: Target, *, is_inner: bool = False
+) -> Definition:
+    """An inner function runs all its tasks, so its caller's code does not depend on its schedule."""
     out = Writer(name, {target.architecture, *target.features})
 
     def element(array: str, kind: str, position: int) -> str:
@@ -84,9 +87,11 @@ def _emit_function(name: str, function: Function, symbols: tuple[Symbol, ...], t
         pointers[tensor] = out.name(f"getelementptr i8, ptr %scratch, {code.evaluate(offset)}")
     if function.flushes and target.architecture == "x86_64":  # Arm's cores take subnormals at full speed
         _flush_until_return(out)
-    _emit_loop(
-        code, function.task, LlvmValue("%begin", INT64), LlvmValue("%end", INT64), function.body, may_be_empty=True
-    )
+    if is_inner:
+        _emit_block(code, (For(function.task, 0, function.task.extent, function.body),))
+    else:
+        begin, end = LlvmValue("%begin", INT64), LlvmValue("%end", INT64)
+        _emit_loop(code, function.task, begin, end, function.body, may_be_empty=True)
     out.leave(literal(0, INT32))
     parameters = "ptr %arguments, ptr %dims, i64 %begin, i64 %end, ptr noalias %scratch, ptr %detail"
     return Definition(name, f"define hidden i32 @{name}({parameters}) #0 {{\n{out.text()}\n}}", tuple(out.declarations))
@@ -163,9 +168,9 @@ def _emit_run(code: Expressions, run: Run) -> None:
 
     arguments = array("ptr", [f"ptr {code.pointers[tensor]}" for tensor in run.function.parameters])
     dims = array("i64", [code.evaluate(symbol) for symbol in code.symbols + run.symbols])
-    callee, tasks = _inner_name(out.function, run), code.evaluate(run.function.task.extent)
+    callee = _inner_name(out.function, run)
     out.declarations[_declaration(callee)] = None
-    given = f"ptr {arguments}, ptr {dims}, i64 0, {tasks}, ptr {code.pointers[run.workspace]}, ptr %detail"
+    given = f"ptr {arguments}, ptr {dims}, i64 0, i64 0, ptr {code.pointers[run.workspace]}, ptr %detail"
     status = out.value(f"call i32 @{callee}({given})", INT32, reach=Reach.NOWHERE)
     stop, proceed = out.label("fault"), out.label("ran")
     out.branch(out.compare("icmp ne", status, literal(0, INT32)), stop, proceed)

@@ -136,9 +136,7 @@ class LoopBuilder:
             for inner in self.nest(axes[1:], unroll):
                 yield {axes[0]: index, **inner}
 
-    def tiles(
-        self, extent: Index, lanes: int, count: int, block: Index = 0, per_block: int | None = None
-    ) -> Iterator[Shape]:
+    def tiles(self, extent: Index, lanes: int, count: int, block: Index = 0, per_block: int = 0) -> Iterator[Shape]:
         """Strip-mine an axis into tiles of `count` vectors, then single vectors, then one masked vector for the tail.
 
         Yields a vector index for each vector of a tile. With `per_block`, only the tiles of block number `block` are
@@ -150,7 +148,7 @@ class LoopBuilder:
         whole = extent // size
         start: Index = 0
         stop, is_last = whole, TRUE
-        if per_block is not None and ceil_div(extent, size * per_block) != 1:
+        if per_block and ceil_div(extent, size * per_block) != 1:
             start, stop = block * per_block, minimum((block + 1) * per_block, whole)
             is_last = inside(extent - 1 - block * per_block * size, per_block * size)
         for tile in self.loop(whole, start, stop):

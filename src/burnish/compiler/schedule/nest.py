@@ -41,6 +41,7 @@ from burnish.compiler.ir.index import (
 )
 from burnish.compiler.ir.loops import Function
 from burnish.compiler.ir.node import Node, find, substitute, walk
+from burnish.compiler.schedule.algorithms.tiling import is_in_tile
 from burnish.compiler.schedule.builder import NO_AXIS, LoopBuilder, accumulate, accumulator, lane_of, transposed
 from burnish.compiler.schedule.decisions import Decider
 from burnish.compiler.schedule.independence import independent_axes
@@ -57,8 +58,8 @@ class NestSchedule:
     lanes: int = 1
     vectors: int = 1  # the width of a register tile, along the last axis
     rows: int = 1  # its height, along the axis before that
-    column_tiles: int = 1024  # the width of one task's block, in tiles
-    row_tiles: int = 1  # its height
+    column_tiles: int = 1024  # the width of one task's block, in tiles; or 0 for all
+    row_tiles: int = 1  # its height, likewise
     unroll: int = 1  # the most steps of a reduction that are fully unrolled
     transposes: bool = False  # whether inputs that run down the rows are read so, and transposed in registers
 
@@ -75,7 +76,8 @@ def decide(stage: Stage, target: Target, decider: Decider) -> NestSchedule:
         return _scatter_schedule(stage, target)
     lanes = decide_lanes(stage, target, column.extent, decider)
     if _can_transpose(stage, lanes) and decider.flag("transposes", True):
-        return _transposing_schedule(stage, lanes, decider)
+        rows = max(lanes, TRANSPOSED_ROWS)
+        return NestSchedule(lanes, 1, rows, *_decide_block(stage, rows, lanes, 1, decider), transposes=True)
     taps = max(nominal(product(extents(stage.inner_axes))), 1)
     count = taps * nominal(product(extents(stage.unrolled_axes)))
     most_vectors = 1 if stage.unrolled_axes else max(min(nominal(column.extent) // lanes, 4), 1)
@@ -91,10 +93,9 @@ def decide(stage: Stage, target: Target, decider: Decider) -> NestSchedule:
         sums = 8 if target.vector_bytes == 64 and not target.splits_vectors else 4  # two full-width FMA units
         vectors = min(max(sums // rows, 1), most_vectors)
     vectors = decider.among("vectors", vectors, range(1, most_vectors + 1))
-    columns = ceil_div(column.extent, vectors * lanes)
-    tiles = max(TASK_WORK // (count * rows * vectors * lanes), 1)
-    column_tiles = decider.part("column_tiles", tiles, columns)
-    row_tiles = decider.part("row_tiles", tiles // max(nominal(columns), 1), ceil_div(row.extent, rows))
+    column_tiles, row_tiles = 0, 0
+    if stage.family != "map" or not is_in_tile(stage):  # which one thread runs, and which reuses nothing
+        column_tiles, row_tiles = _decide_block(stage, rows, vectors * lanes, count, decider)
     # The options are to unroll the innermost reduced axis, the innermost two, and so on: 3x3 by default, 7x7 at most.
     steps = (product(extents(stage.inner_axes[first:])) for first in range(len(stage.inner_axes) + 1))
     written_out = [count for count in steps if isinstance(count, int) and count <= 49]
@@ -117,13 +118,12 @@ def _crosswise(stage: Stage, loads: Iterable[Node]) -> list[Load]:
     return [load for load in downwards if stride(load.indices[0], column) not in (None, 0, 1)]
 
 
-def _transposing_schedule(stage: Stage, lanes: int, decider: Decider) -> NestSchedule:
+def _decide_block(stage: Stage, height: int, width: int, work: int, decider: Decider) -> tuple[int, int]:
+    """A task's width and height in tiles, each of `height` x `width` elements that take `work` operations."""
     *_, row, column = _looped_axes(stage)
-    rows, columns = max(lanes, TRANSPOSED_ROWS), ceil_div(column.extent, lanes)
-    tiles = max(TASK_WORK // (rows * lanes), 1)
+    tiles, columns = max(TASK_WORK // (work * height * width), 1), ceil_div(column.extent, width)
     column_tiles = decider.part("column_tiles", tiles, columns)
-    row_tiles = decider.part("row_tiles", tiles // max(nominal(columns), 1), ceil_div(row.extent, rows))
-    return NestSchedule(lanes, 1, rows, column_tiles, row_tiles, transposes=True)
+    return column_tiles, decider.part("row_tiles", tiles // max(nominal(columns), 1), ceil_div(row.extent, height))
 
 
 def _scatter_schedule(stage: Stage, target: Target) -> NestSchedule:
@@ -152,9 +152,9 @@ def lower(stage: Stage, schedule: NestSchedule) -> Function:
     ordered = {axis for axis in axes if stage.family == "scatter" and axis not in independent_axes(stage)}
     if {row, column} <= ordered:  # a block of several rows would go before the rest of its first
         schedule = replace(schedule, row_tiles=1)
-    row_blocks = ceil_div(row.extent, schedule.rows * schedule.row_tiles)
-    column_blocks = ceil_div(column.extent, schedule.lanes * schedule.vectors * schedule.column_tiles)
-    grid = [*extents(rest), row_blocks, column_blocks]
+    height, width = schedule.rows * schedule.row_tiles, schedule.lanes * schedule.vectors * schedule.column_tiles
+    row_blocks = ceil_div(row.extent, height) if height else 1
+    grid = [*extents(rest), row_blocks, ceil_div(column.extent, width) if width else 1]
     # Each task runs through the ordered axes by itself.
     loops = {n: Var(extent, f"g{n}") for n, extent in enumerate(grid) if axes[n] in ordered}
     code = LoopBuilder([1 if n in loops else extent for n, extent in enumerate(grid)])
@@ -191,7 +191,8 @@ def _sound_tiles(
             yield stage.substitute({fast_sum: fast_sum.fast})
             continue
         # This is rare, so the code is kept small: one masked vector at a time, and nothing unrolled.
-        per_block, count = schedule.vectors * schedule.column_tiles, ceil_div(column.extent, schedule.lanes)
+        count = ceil_div(column.extent, schedule.lanes)
+        per_block = schedule.vectors * schedule.column_tiles or count
         for each in rows:
             for vector in code.loop(count, block * per_block, minimum((block + 1) * per_block, count)):
                 columns = vector * schedule.lanes + lane_of(schedule.lanes)

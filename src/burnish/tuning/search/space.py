@@ -1,6 +1,6 @@
 """The schedules that a kernel may have, as plain dicts, and the steps from one to another."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 from random import Random
 from typing import NamedTuple, TypeAlias
@@ -30,6 +30,11 @@ class _Planned(NamedTuple):
 
 def key_of(schedule: Decisions) -> ScheduleKey:
     return frozenset(schedule.items())
+
+
+def _of_stage(schedule: Decisions, stage: str) -> dict[str, int]:
+    """The decisions of one stage. Those of the whole kernel have the stage ""."""
+    return {name: value for name, value in schedule.items() if name.rpartition(".")[0] == stage}
 
 
 class Space:
@@ -116,6 +121,18 @@ class Space:
         parents = self.changes(first), self.changes(second)
         picked = ((name, random.choice(parents)) for name in parents[0] | parents[1])
         return self.complete({name: parent[name] for name, parent in picked if name in parent})
+
+    def splice(self, parents: Sequence[Decisions], random: Random) -> dict[str, int]:
+        """Take each stage's decisions whole from a parent at random, among those that have the first one's stages.
+
+        Code is cached by the stage, so the result needs only to be linked, and the gains of its stages add up.
+        """
+        first = _of_stage(parents[0], "")
+        alike = [parent for parent in parents if _of_stage(parent, "") == first]
+        spliced = dict(first)
+        for stage in dict.fromkeys(name.rpartition(".")[0] for name in parents[0]):
+            spliced |= _of_stage(random.choice(alike), stage)
+        return self.complete(spliced)
 
     def _default(self, name: str, default: int, options: tuple[int, ...]) -> int:
         return default if self._scramble is None else Random(f"{self._scramble} {name} {options}").choice(options)

@@ -10,6 +10,7 @@ from burnish.tuning.search.space import ScheduleKey, key_of
 from burnish.tuning.tasks import Task
 
 PARENTS = 8
+DONORS = 16  # the fastest schedules, whose stages are spliced
 OFFSPRING = 24  # in each generation
 GENERATIONS = 2
 CROSSOVER_CHANCE = 0.3
@@ -82,5 +83,8 @@ class EvolutionarySearch:
         # A sixth of the round bypasses the cost model, which would otherwise never learn where it is wrong.
         mutants = (space.mutate(child(parents), random) for _ in range(ATTEMPTS))
         explorations = untried(task, filter(task.may_pay, mutants), count // 6)
-        chosen = untried(task, [*task.seeds, *flips, *steps[: count // 3], *explorations, *offspring, *steps], count)
+        donors = [task.best, *(trial.schedule for trial in measured[:DONORS])]
+        splices = ranked(space.splice(donors, random) for _ in range(2 * count))[: count // 2]
+        wanted = [*task.seeds, *flips, *splices, *steps[: count // 3], *explorations, *offspring, *steps]
+        chosen = untried(task, wanted, count)
         return chosen or self._random_search.propose(task, count, cost_model)

@@ -47,6 +47,10 @@ class Tiles:
     stages: tuple[Stage, ...]
 
 
+def is_in_tile(stage: Stage) -> bool:
+    return any(tensor.role == "scratch" for tensor in (stage.output, *stage.inputs))
+
+
 @lru_cache(maxsize=256)
 def cut(alignment: Alignment, most_rows: int, fewest_tiles: int = 1) -> Tiles:
     """Tile an aligned chain so that its last stage computes at most `most_rows` rows in each tile.
