@@ -6,7 +6,8 @@ M, K and N are each cut in two. As with Winograd's method, one contraction becom
     products[row, s, n] = reduce_add(sums[row, s, k] * weights[s, k, n] for k)
     output[...]         = the original epilogue, of a sum of products
 
-The weights' sums are made at compile time, and take 1.75 times the memory.
+Of the seven sums of the weights' quarters, four are made at compile time, and so take no more memory than the weights.
+Each of the other three is the sum of two of those, which a task adds up as it goes (contraction/matrix_sums.py).
 """
 
 from collections.abc import Sequence
@@ -19,9 +20,9 @@ import numpy as np
 from burnish.compiler.graph.axes import dense_stage, merge_axes, rename_axes, split_axes
 from burnish.compiler.graph.families import contraction_operands
 from burnish.compiler.ir.evaluate import evaluate
-from burnish.compiler.ir.expr import Load, Op, Reduce, Tensor, choose, inside, op, select, value_of
+from burnish.compiler.ir.expr import Expr, Load, Op, Reduce, Tensor, choose, guard, inside, op, select, value_of
 from burnish.compiler.ir.graph import Stage
-from burnish.compiler.ir.index import Var, ceil_div, extents, minimum, nominal, product, unflatten
+from burnish.compiler.ir.index import Index, Var, ceil_div, extents, minimum, nominal, product, unflatten
 from burnish.compiler.ir.node import substitute
 from burnish.compiler.ir.program import Recipe
 from burnish.compiler.ir.scalars import FLOAT32, Array
@@ -32,34 +33,52 @@ T = TypeVar("T", bound=Any)
 
 def _input_sums(a: Sequence[T]) -> list[T]:
     a11, a12, a21, a22 = a
-    return [a11 + a22, a21 + a22, a11, a22, a11 + a12, a21 - a11, a12 - a22]
+    return [a21 + a22, a11 + a12, a11, a21 - a11, a22, a12 - a22, a11 + a22]
 
 
-def _weight_sums(b: Sequence[T]) -> list[T]:
+def _stored_sums(b: Sequence[T]) -> list[T]:
+    """Product `s` takes the sum number `s // 2`. If `s` is odd, the last sum is added to that."""
     b11, b12, b21, b22 = b
-    return [b11 + b22, b11, b12 - b22, b21 - b11, b22, b11 + b12, b21 + b22]
+    return [-b11, b12 - b22, b21 - b11, b11 + b22]
 
 
 def _output_sums(m: Sequence[T]) -> list[T]:
-    return [m[0] + m[3] - m[4] + m[6], m[2] + m[4], m[1] + m[3], m[0] - m[1] + m[2] + m[5]]
+    return [m[6] + m[4] - m[1] + m[5], m[2] + m[1], m[4] - m[0], m[6] + m[0] + m[2] + m[3]]
+
+
+def _original_weight(stored: Sequence[Expr], z: Var, x: Var) -> Expr:
+    """The weight in quarter (z, x), from the stored sums at the same place."""
+
+    def where(condition: Expr, value: Expr) -> Expr:
+        return select(condition, value, 0)
+
+    is_right, is_lower = op("eq", value_of(x), 1), op("eq", value_of(z), 1)
+    return original_weight(
+        [
+            select(is_right, stored[0], -stored[0]),
+            where(is_right & ~is_lower, stored[1]),
+            where(~is_right & is_lower, stored[2]),
+            where(is_right, stored[3]),
+        ]
+    )
 
 
 @dataclass(frozen=True, slots=True)
 class _WeightSums(Recipe):
-    """The seven sums of the weights' quarters."""
+    """The four stored sums of the weights' quarters."""
 
     stage: Stage
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return 7, nominal(product(extents(self.stage.inner_axes))) // 2, nominal(self.stage.axes[-1].extent) // 2
+        return 4, nominal(product(extents(self.stage.inner_axes))) // 2, nominal(self.stage.axes[-1].extent) // 2
 
     def apply(self, weights: Array) -> Array:
         stage = self.stage
         axes = (*stage.inner_axes, stage.axes[-1])
         matrix = evaluate(contraction_operands(stage)[1], axes, {self.tensor: weights.reshape(-1)})
         halves = np.vsplit(matrix.reshape(-1, matrix.shape[-1]), 2)
-        return np.stack(_weight_sums([quarter for half in halves for quarter in np.hsplit(half, 2)]))
+        return np.stack(_stored_sums([quarter for half in halves for quarter in np.hsplit(half, 2)]))
 
 
 @lru_cache(maxsize=256)
@@ -91,21 +110,23 @@ def rewrite(stage: Stage) -> tuple[tuple[Stage, ...], dict[Tensor, Recipe]]:
         for x in (0, 1)
     ]
     sums = dense_stage("sums", (pair, s, *depth), choose(s, _input_sums(quarters)), "map")
-    weights = Tensor("weights", (7 * k.extent * n.extent,), FLOAT32, "constant")
-    term = Op("mul", (sums.output[(pair * 7 + s) * k.extent + k], weights[(s * k.extent + k) * n.extent + n]))
+    weights = Tensor("weights", (4 * k.extent * n.extent,), FLOAT32, "constant")
+
+    def stored(number: Index) -> Expr:
+        return weights[(number * k.extent + k) * n.extent + n]
+
+    weight_sum = stored(s // 2) + guard(inside(0, s % 2), stored(3), 0)
+    term = Op("mul", (sums.output[(pair * 7 + s) * k.extent + k], weight_sum))
     products = dense_stage("products", (pair, s, n), Reduce("add", (k,), term), "contraction")
 
     # The epilogue, for each quarter (y, x) of the output.
     y, x = Var(2, "y"), Var(2, "x")
     seven = [products.output[(pair * 7 + m) * n.extent + n] for m in range(7)]
-    # Falling back on the direct sum needs the original weights. Their quarter (z, x) is weight sum 1 + 2z + x, to
-    # which, off the diagonal, the other quarter of the same column must be added back.
-    z = Var(2, "z")
-    own, missing = (weights[(m * k.extent + k) * n.extent + n] for m in (1 + 2 * z + x, 1 + 3 * x))
-    weight = original_weight([own, select(op("eq", value_of(z), value_of(x)), 0, missing)])
+    z = Var(2, "z")  # the half of the depth, for falling back on the direct sum
+    weight = _original_weight([stored(number) for number in range(4)], z, x)
     steps = unflatten(z * k.extent + k, extents(stage.inner_axes))
     direct = substitute(a, at_row(2 * pair + y) | dict(zip(stage.inner_axes, steps, strict=True))) * weight
-    result = checked_sum(choose(2 * y + x, _output_sums(seven)), seven, n, (z, k), direct)
+    result = checked_sum(choose(2 * y + x, _output_sums(seven)), seven[::-1], n, (z, k), direct)
     place = at_row(2 * pair + y) | {column: x * n.extent + n}
     epilogue = replace(
         stage.substitute({**place, stage.reductions[0]: result}),

@@ -112,6 +112,8 @@ def _decide_for_vectors(stage: Stage, target: Target, decider: Decider) -> Contr
     may_take_panels = pairing or segment > 0
     if may_take_panels:
         block_tiles = min(target.l2_bytes * 3 // 8 // tile_bytes, ROWS_PER_FETCH // rows)
+    elif operands.matrix_sum:  # each task adds up its panel
+        block_tiles = ROWS_PER_FETCH // rows
     elif weights_stay and not operands.widens:  # each task widens its panel, which needs many rows to pay
         block_tiles = min(target.l1_bytes // 2 // tile_bytes, 8)
     else:

@@ -72,9 +72,15 @@ class _Tiles:
                 self._scale_rows(self.scaled, segment)
             for panel in self.panels.each(segment):
                 following = self.panels.following(panel, segment)
-                for tile in code.loop(task.tile_count, self.first, self.end):
-                    ahead = self.panels.lookahead(following, tile - first_sharer, pace)
-                    self._tile(Microkernel(task, panel, segment, ahead), tile)
+                source, start = panel, self.first
+                if len(panel.summands) > 1:  # The first tile adds them up, and keeps the sum for the others.
+                    source, start = self.panels.for_copy(panel, segment), self.first + 1
+                    ahead = self.panels.lookahead(panel, following, self.first - first_sharer, pace)
+                    for _ in code.when(inside(0, self.end - self.first)):
+                        self._tile(Microkernel(task, panel, segment, ahead, copy=source), self.first)
+                for tile in code.loop(task.tile_count, start, self.end):
+                    ahead = self.panels.lookahead(panel, following, tile - first_sharer, pace)
+                    self._tile(Microkernel(task, source, segment, ahead), tile)
 
     def _top(self, tile: Index) -> Index:
         """The number of a tile's first row. For the tile after the last, it is the number of rows."""

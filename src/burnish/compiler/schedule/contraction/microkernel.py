@@ -28,6 +28,7 @@ class Microkernel:
     panel: Panel
     segment: Segment
     ahead: Lookahead | None
+    copy: Panel | None = None  # into which it stores what it reads of `panel`
 
     def multiply(self, rows: Sequence[dict[Var, Index]], unroll: int) -> Sums:
         """Read `a` where it lies. `rows` has the values of the axes in each row."""
@@ -79,7 +80,11 @@ class Microkernel:
 
     def _panel_row(self, number: Index) -> list[Local]:
         panel, lane = self.panel, lane_of(self.task.schedule.lanes)
-        return [self.task.code.local(panel.tensor[start + number * panel.stride + lane]) for start in panel.starts]
+        vectors = [self.task.code.local(panel.at(start + number * panel.stride + lane)) for start in panel.starts]
+        if self.copy:
+            for start, vector in zip(self.copy.starts, vectors, strict=True):
+                self.task.code.store(self.copy.tensor, start + number * self.copy.stride + lane, vector)
+        return vectors
 
     def _step(self, sums: Sums, place: Index, elements: Sequence[Expr]) -> None:
         """Add the products at one `place` of the segment. `elements` has that of `a` for each row."""
@@ -113,7 +118,8 @@ class Microkernel:
             # The row count is free. A low tile occurs only if there are few tiles, so it prefetches all of the panel.
             pace = ahead.whole_pace if height < task.schedule.rows - 1 else 1
         for line in range(0, pace * steps, CACHE_LINE_BYTES // ahead.tensor.dtype.itemsize):
-            task.code.add(Prefetch(ahead.tensor, ahead.start + place * ahead.pace + line))
+            for start in ahead.starts:
+                task.code.add(Prefetch(ahead.tensor, start + place * ahead.pace + line))
 
     def _prefetch_in_place(self, place: Index, steps: int) -> None:
         panel, vector_bytes = self.panel, self.task.schedule.lanes * self.panel.tensor.dtype.itemsize

@@ -25,6 +25,7 @@ from burnish.compiler.ir.program import STRIP
 from burnish.compiler.ir.scalars import BFLOAT16, FLOAT32, INT8, INT16, INT32
 from burnish.compiler.schedule.builder import LONGEST_FLOAT32_SUM
 from burnish.compiler.schedule.contraction.instructions import DOT_PRODUCTS
+from burnish.compiler.schedule.contraction.matrix_sums import MatrixSum, find_matrix_sum
 
 LONGEST_SEGMENT = 1024
 LARGEST_CHUNK = 16384  # elements: a task takes whole chunks, so larger ones would leave threads idle
@@ -136,8 +137,14 @@ class Operands:
         return is_small and strides in ((column.extent, 1), (1, depth.extent))
 
     @cached_property
+    def matrix_sum(self) -> MatrixSum | None:
+        return find_matrix_sum(self.b, (*self.depth, self.column))
+
+    @cached_property
     def is_packed(self) -> bool:
         """Whether `b` can be packed at compile time, without repeating its elements."""
+        if self.matrix_sum:
+            return True
         count = product(extents((*self.batch, *self.stored_depth, self.column)))
         match find(Tensor, self.b):
             case [Tensor(role="constant") as tensor] if not contains((Symbol, Lookup), self.b, count):

@@ -9,10 +9,10 @@ variants of a library have tiles of different widths. They share strips, and a p
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 
-from burnish.compiler.ir.expr import TRUE, Expr, Load, Lookup, Tensor, guard, inside, op
+from burnish.compiler.ir.expr import FALSE, TRUE, Expr, Load, Lookup, Tensor, combined, guard, inside, op
 from burnish.compiler.ir.graph import Stage
 from burnish.compiler.ir.index import (
     Index,
@@ -48,14 +48,18 @@ class Panel:
     number: Index  # among all panels
     slot: Index  # among the task's
     is_full: Expr
+    summands: tuple[Index, ...] = (0,)  # if it is a sum of panels, how far each lies from the first
+
+    def at(self, offset: Index) -> Expr:
+        return combined("add", (self.tensor[offset + distance] for distance in self.summands))
 
 
 @dataclass(frozen=True, slots=True)
 class Lookahead:
-    """A tile's share of the weights that come next, to prefetch: from `start`, `pace` elements for each step."""
+    """A tile's share of the weights that come next, to prefetch: `pace` elements a step from each start."""
 
     tensor: Tensor
-    start: Index
+    starts: tuple[Index, ...]
     pace: Index
     whole_pace: int  # of a tile that shares with no other
 
@@ -112,13 +116,30 @@ class Panels:
             elif self.tensor.role == "constant":
                 starts, step = self._stored_starts(number), self.strip
             else:
-                starts, step = tuple(first - segment.first * task.width for first in firsts), task.width
+                starts, step = self._scratch_starts(segment), task.width
             panel = Panel(self.tensor, starts, step, number, slot, self._is_full(slot))
             if task.operands.widens:
                 self._widen(panel, segment)
             elif self.tensor.role == "scratch":
                 self._pack(panel, segment)
-            yield panel
+            matrix_sum = task.operands.matrix_sum
+            for is_sum in task.code.either(substitute(matrix_sum.condition, task.batch) if matrix_sum else FALSE):
+                if matrix_sum and is_sum:
+                    matrices = substitute(matrix_sum.other - matrix_sum.own, task.batch)
+                    yield replace(panel, summands=(0, matrices * self._grid[-1] * self._strip_size))
+                else:
+                    yield panel
+
+    def for_copy(self, panel: Panel, segment: Segment) -> Panel:
+        """Room in scratch memory for one segment of the panel."""
+        task = self.task
+        tensor = task.code.scratch(task.segments.longest * task.width, panel.tensor.dtype)
+        return replace(panel, tensor=tensor, starts=self._scratch_starts(segment), stride=task.width, summands=(0,))
+
+    def _scratch_starts(self, segment: Segment) -> tuple[Index, ...]:
+        """The `starts` of a panel of which only this segment is in scratch memory."""
+        width = self.task.width
+        return tuple(first - segment.first * width for first in range(0, width, self.task.schedule.lanes))
 
     def _stored_starts(self, number: Index) -> tuple[Index, ...]:
         """Where each vector of a panel starts among the packed weights."""
@@ -155,7 +176,9 @@ class Panels:
         return self.packing.shape[:-2]
 
     def _strip_start(self, number: Index) -> Index:
-        return flatten((*self.task.batch.values(), number), self._grid) * self._strip_size
+        batch, matrix_sum = self.task.batch, self.task.operands.matrix_sum
+        matrix = [substitute(matrix_sum.own, batch)] if matrix_sum else batch.values()
+        return flatten((*matrix, number), self._grid) * self._strip_size
 
     def _widen(self, panel: Panel, segment: Segment) -> None:
         """Write the loop that widens one segment of a panel from bytes to int16, into the task's scratch memory."""
@@ -184,15 +207,15 @@ class Panels:
         """The elements that a tile prefetches in each step, if so many tiles share what comes next."""
         return self.task.code.let(ceil_div(self._whole_pace, maximum(sharers // self._runs, 1)), self._whole_pace + 1)
 
-    def lookahead(self, following: Index, sharer: Index, pace: Index) -> Lookahead | None:
+    def lookahead(self, panel: Panel, following: Index, sharer: Index, pace: Index) -> Lookahead | None:
         """The share of the tile with the number `sharer`, if there is prefetching. Tiles take the runs in turn."""
         if not self.task.schedule.prefetch or self.stored.role != "constant":
             return None
         run, turn = sharer % self._runs, sharer // self._runs
         start = following + run * self._strip_size + self.task.segments.longest * turn * pace
-        return Lookahead(
-            self.stored, start if self._runs == 1 else self.task.code.let(start, 2**60), pace, self._whole_pace
-        )
+        if self._runs > 1:
+            start = self.task.code.let(start, 2**60)
+        return Lookahead(self.stored, tuple(start + each for each in panel.summands), pace, self._whole_pace)
 
     def _is_full(self, slot: Index) -> Expr:
         columns, width = self.task.operands.column.extent, self.task.width
@@ -254,7 +277,10 @@ def _readable_in_place(task: Blocking) -> Load | None:
 
 def _packing(task: Blocking, stage: Stage, width: int) -> Packing:
     operands, segments = task.operands, task.segments
-    fields = find(Tensor, operands.b)[0], operands.b, operands.batch, operands.stored_depth, operands.column, width
+    b, batch = operands.b, operands.batch
+    if operands.matrix_sum:
+        b, batch = operands.matrix_sum.element, (operands.matrix_sum.number,)
+    fields = find(Tensor, b)[0], b, batch, operands.stored_depth, operands.column, width
     flushes = stage.may_flush == "weights" and not operands.dot
     if not task.schedule.pairing:
         return Packing(*fields, flushes)

@@ -45,7 +45,8 @@ class AmxTiles:
             for panel in self.panels.each(segment):
                 following = self.panels.following(panel, segment)
                 for tile in code.loop(most_tiles, 0, self.tiles):
-                    self._tile(Microkernel(task, panel, segment, self.panels.lookahead(following, tile, pace)), tile)
+                    ahead = self.panels.lookahead(panel, following, tile, pace)
+                    self._tile(Microkernel(task, panel, segment, ahead), tile)
                 if self.pieces.splits:
                     self._mend_infinities(Microkernel(task, panel, segment, None))
                 self.sums.finish(panel, segment, 0, self.top, self.height)
@@ -111,10 +112,11 @@ class AmxTiles:
         code, ahead, per_word = self.task.code, kernel.ahead, self.pieces.steps // AMX_SIDE
         if ahead is not None:
             line_size = CACHE_LINE_BYTES // ahead.tensor.dtype.itemsize
-            start = ahead.start + (chunk * AMX_SIDE + words.start) * per_word * ahead.pace
+            offset = (chunk * AMX_SIDE + words.start) * per_word * ahead.pace
             lines = ceil_div(len(words) * per_word * ahead.pace, line_size)
             for line in range(lines) if isinstance(lines, int) else code.loop(lines):
-                code.add(Prefetch(ahead.tensor, start + line * line_size))
+                for start in ahead.starts:
+                    code.add(Prefetch(ahead.tensor, start + offset + line * line_size))
 
     def _mend_infinities(self, kernel: Microkernel) -> None:
         """An infinity turns its products into NaN when it is split. So the FMA units sum any row with a NaN again."""

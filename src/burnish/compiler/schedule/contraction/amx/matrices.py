@@ -114,7 +114,7 @@ class ColumnMatrices:
         for word in code.loop(AMX_SIDE, words.start, words.stop):
             steps = [chunk * pieces.steps + offset + word for offset in range(0, pieces.steps, AMX_SIDE)]
             for vector, start in enumerate(panel.starts):
-                loads = (panel.tensor[start + (segment.first + step) * panel.stride + _LANE] for step in steps)
+                loads = (panel.at(start + (segment.first + step) * panel.stride + _LANE) for step in steps)
                 exist = (TRUE if self.has_whole_chunks else inside(step, segment.length) for step in steps)
                 vectors = [code.local(guard(*each, 0), AMX_SIDE) for each in zip(exist, loads, strict=True)]
                 for piece, value in enumerate(pieces.words(vectors, pieces.b)):
