@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count, product, zip_longest
+from itertools import count, product
 
-from burnish.compiler.ir.expr import FALSE, TRUE, Cast, Expr, Op, Reduce, Tensor, cast, const, inside, op
+from burnish.compiler.ir.expr import FALSE, TRUE, Expr, Op, Reduce, Tensor, cast, const, inside, op
 from burnish.compiler.ir.index import Index, Lane, Shape, Var, ceil_div, extents, minimum, nonnegative, unflatten
 from burnish.compiler.ir.index import product as size_of
 from burnish.compiler.ir.loops import (
@@ -20,7 +20,7 @@ from burnish.compiler.ir.loops import (
     operands,
     statements,
 )
-from burnish.compiler.ir.node import Node, find
+from burnish.compiler.ir.node import find
 from burnish.compiler.ir.scalars import FLOAT32, FLOAT64, INT64, DType, identity
 
 NO_AXIS = Var(1, "none")  # a loop of one iteration, for a stage with fewer axes than its schedule expects
@@ -195,26 +195,6 @@ def _exchanges(size: int) -> Iterator[tuple[int, tuple[int, ...], tuple[int, ...
     for block in (size >> n for n in range(1, size.bit_length())):
         low = tuple(size + n - block if n & block else n for n in range(size))
         yield block, low, tuple(pick + block for pick in low)
-
-
-def interleaved(code: LoopBuilder, values: Sequence[Expr]) -> list[Expr]:
-    """Compute values of the same form in turns, one operation of each at a time.
-
-    LLVM keeps that order. An Intel core looks too few instructions ahead to overlap long chains by itself.
-    """
-    done: dict[Node, Expr] = {}
-
-    def operations(node: Node) -> Iterator[Expr]:
-        if isinstance(node, Op | Cast) and node.lanes > 1 and node not in done:
-            for child in node.children:
-                yield from operations(child)
-            if node not in done:  # another value may share it, and have had its turn meanwhile
-                done[node] = code.local(node.rebuild(*(done.get(child, child) for child in node.children)))
-                yield node
-
-    for _ in zip_longest(*map(operations, values)):
-        pass
-    return [done.get(value, value) for value in values]
 
 
 def accumulator(code: LoopBuilder, reduction: Reduce, lanes: int, partials: int = 1) -> Local:

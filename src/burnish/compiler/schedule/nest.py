@@ -8,8 +8,9 @@
 With one lane and tiles of one, this is the plain nest that can run any kernel, and that the others are tested against.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from burnish.compiler.ir.expr import (
     TRUE,
@@ -45,6 +46,7 @@ from burnish.compiler.schedule.algorithms.tiling import is_in_tile
 from burnish.compiler.schedule.builder import NO_AXIS, LoopBuilder, accumulate, accumulator, lane_of, transposed
 from burnish.compiler.schedule.decisions import Decider
 from burnish.compiler.schedule.independence import independent_axes
+from burnish.compiler.schedule.interleaving import IN_TURNS, is_long_chain, store_in_turns
 from burnish.compiler.schedule.sizes import TASK_WORK, decide_lanes, natural_lanes
 from burnish.target import Target
 
@@ -83,7 +85,7 @@ def decide(stage: Stage, target: Target, decider: Decider) -> NestSchedule:
     most_vectors = 1 if stage.unrolled_axes else max(min(nominal(column.extent) // lanes, 4), 1)
     is_light = len(stage.body.descendants) < 15
     rows = 1
-    vectors = 2 if is_light and most_vectors == 4 else 1
+    vectors = 2 if is_light and most_vectors == 4 else most_vectors if is_long_chain(stage.body) else 1
     if stage.inner_axes:
         # Independent sums hide the adder's latency, and neighbouring windows share their loads. But a long sum comes
         # from far away in memory, and should use each cache line at once.
@@ -235,8 +237,7 @@ def _tile(code: LoopBuilder, stage: Stage, points: list[dict[Var, Index]], sched
         for values, total in zip(known, totals, strict=True):
             values[reduction] = cast(total, reduction.dtype)
     for tap in code.nest([axis for axis in stage.inner_axes if axis in stage.axes]):
-        for values in known:
-            _store(code, stage.substitute({**values, **tap}))
+        _store(code, [stage.substitute({**values, **tap}) for values in known])
 
 
 def _is_whole(stage: Stage, points: list[dict[Var, Index]], schedule: NestSchedule) -> bool:
@@ -257,15 +258,26 @@ def _load_transposed(code: LoopBuilder, stage: Stage, known: list[dict[Node, Ind
                 values[load] = code.local(vector)
 
 
-def _store(code: LoopBuilder, stage: Stage) -> None:
-    """Store the results of a stage in which only the unrolled axes, if any, are still variables."""
+def _store(code: LoopBuilder, stages: Sequence[Stage]) -> None:
+    """Store the results of stages in which only the unrolled axes, if any, are still variables."""
+    count = IN_TURNS if stages[0].family != "scatter" and is_long_chain(stages[0].body) else 1
+    elements = (element for stage in stages for element in _elements(code, stage))
+    while group := list(islice(elements, count)):
+        if all(element.where is TRUE for element in group):
+            store_in_turns(code, group)
+            continue
+        for element in group:
+            for _ in code.when(element.where):
+                code.store(element.output, element.index[0], element.body)
+
+
+def _elements(code: LoopBuilder, stage: Stage) -> Iterator[Stage]:
+    """Yield the stage at each point of its unrolled axes."""
     choices, unrolled = find(Choose, stage.body), stage.unrolled_axes
     for point in code.nest(unrolled, unroll=nominal(product(extents(unrolled)))):
-        # Outside the condition, so that the elements can share their work.
+        # Outside the element's condition, so that the elements can share their work.
         chosen = {choice: code.local(choose(substitute(choice.index, point), choice.options)) for choice in choices}
-        element = stage.substitute({**point, **chosen}) if point else stage
-        for _ in code.when(element.where):
-            code.store(stage.output, element.index[0], element.body)
+        yield stage.substitute({**point, **chosen}) if point else stage
 
 
 def _store_direct_sums(code: LoopBuilder, stage: Stage, lanes: int) -> None:

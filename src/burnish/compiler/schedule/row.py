@@ -16,6 +16,7 @@ from burnish.compiler.ir.loops import Across, Function
 from burnish.compiler.ir.node import Node, find, substitute, walk
 from burnish.compiler.schedule.builder import NO_AXIS, LoopBuilder, accumulate, accumulator
 from burnish.compiler.schedule.decisions import Decider
+from burnish.compiler.schedule.interleaving import interleaved, is_long_chain, store_in_turns
 from burnish.compiler.schedule.sizes import TASK_WORK, decide_lanes
 from burnish.target import Target
 
@@ -48,11 +49,11 @@ def lower(stage: Stage, schedule: RowSchedule) -> Function:
     inner = stage.inner_axes
     code = LoopBuilder([*extents(rest), ceil_div(row.extent, schedule.task_rows)])
 
-    def along_row() -> Iterator[tuple[int, dict[Var, Index]]]:
-        """Write one pass over the row. Yields each vector's accumulator number and its values of the axes."""
+    def along_row() -> Iterator[list[dict[Var, Index]]]:
+        """Write one pass over the row. Yields the values of the axes in each vector of a tile."""
         for outer in code.nest(inner[:-1]):
             for tile in code.tiles(inner[-1].extent, schedule.lanes, schedule.vectors):
-                yield from enumerate({**outer, inner[-1]: index} for index in tile)
+                yield [{**outer, inner[-1]: index} for index in tile]
 
     for (index,) in code.tiles(row.extent, 1, 1, code.place[-1], schedule.task_rows):
         known: dict[Node, Index | Expr] = dict(zip([*rest, row], [*code.place[:-1], index], strict=True))
@@ -64,19 +65,22 @@ def lower(stage: Stage, schedule: RowSchedule) -> Function:
             rows = {node: Load(code.scratch(product(extents(inner)), node.dtype), (position,)) for node in shared}
             partials = schedule.lanes * schedule.vectors
             totals = [accumulator(code, reduction, schedule.lanes, partials) for _ in range(schedule.vectors)]
-            for vector, point in along_row():
-                values = _at(point, known, kept)
+            for points in along_row():
+                tile = [_at(point, known, kept) for point in points]
                 for node, load in rows.items():
-                    values[node] = value = code.local(substitute(node, values))
-                    code.store(load.tensor, substitute(position, point), value)
-                accumulate(code, totals[vector], reduction.operation, substitute(reduction.body, values))
+                    results = [substitute(node, values) for values in tile]
+                    results = interleaved(code, results) if is_long_chain(node) else results
+                    for point, values, result in zip(points, tile, results, strict=True):
+                        values[node] = value = code.local(result)
+                        code.store(load.tensor, substitute(position, point), value)
+                for partial, values in zip(totals, tile, strict=False):
+                    accumulate(code, partial, reduction.operation, substitute(reduction.body, values))
             total = Across(reduction.operation, combined(reduction.operation, totals))
             known[reduction] = code.local(cast(total, reduction.dtype))
             kept |= rows
         # A softmax or a norm stores a whole row, in a last pass. A plain reduction stores one element.
-        for _, point in along_row() if inner[-1] in stage.axes else [(0, {})]:
-            element = stage.substitute(_at(point, known, kept))
-            code.store(stage.output, element.index[0], element.body)
+        for points in along_row() if inner[-1] in stage.axes else iter([[{}]]):
+            store_in_turns(code, [stage.substitute(_at(point, known, kept)) for point in points])
     return code.function(stage.output)
 
 

@@ -21,8 +21,9 @@ from burnish.compiler.ir.loops import Function, Prefetch
 from burnish.compiler.ir.node import Node, find, rewrite, substitute
 from burnish.compiler.ir.program import STRIP
 from burnish.compiler.ir.scalars import INT32
-from burnish.compiler.schedule.builder import NO_AXIS, LoopBuilder, accumulator, added, interleaved, lane_of
+from burnish.compiler.schedule.builder import NO_AXIS, LoopBuilder, accumulator, added, lane_of
 from burnish.compiler.schedule.decisions import Decider
+from burnish.compiler.schedule.interleaving import interleaved
 from burnish.compiler.schedule.sizes import STREAM_COUNTS, decide_prefetch, natural_lanes, usual_streams
 from burnish.target import CACHE_LINE_BYTES, Target
 

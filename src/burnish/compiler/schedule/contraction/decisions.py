@@ -16,6 +16,7 @@ from burnish.compiler.schedule.contraction.operands import LONGEST_SEGMENT, Oper
 from burnish.compiler.schedule.contraction.pairing import PERIOD
 from burnish.compiler.schedule.contraction.segments import STEP_MULTIPLE, Segments
 from burnish.compiler.schedule.decisions import Decider, following, part_sizes
+from burnish.compiler.schedule.interleaving import is_long_chain, most_chains
 from burnish.compiler.schedule.sizes import STREAM_COUNTS, TASKS_PER_THREAD
 from burnish.target import CACHE_LINE_BYTES, Target
 
@@ -26,6 +27,7 @@ MOST_ROWS = 6  # of a default tile, since each row may need a pointer register
 ROWS_PER_FETCH = 256  # that use a panel before the next is fetched, if the weights do not stay in the cache
 MOST_COLD_ROWS = 256  # with so few, even weights that fit in the cache are worth prefetching: other kernels evict them
 LIGHT_EPILOGUE = 32  # nodes: a larger epilogue is a loop by default
+DEEPEST_INTERLEAVED = 1024  # steps: after more, the epilogue takes too little time to be worth more code
 SEGMENTS = (128, 192, 256, 384, 512, 768, 1024)  # the lengths that a segment may have
 COLUMNS_PER_TASK = 384  # if a task's rows are worth using for several panels
 LEAST_SHARED_BYTES = 96 * 1024  # of weights for one row, which take a microsecond: handing over a part may take as long
@@ -43,6 +45,7 @@ class ContractionSchedule:
     unroll: int  # of the innermost loop over the depth
     prefetch: bool  # whether the next panel of a constant is prefetched
     loop_epilogue: bool  # whether the epilogue is a loop over the tile's rows in memory, or written out for each
+    epilogue_rows: int = 1  # whose epilogues are interleaved
     segment: int = 0  # the most steps of the depth to take at a time; or 0 for all, as far as accuracy allows
     panels: int = 1  # in one task
     pairing: bool = False  # whether Winograd's inner product is used
@@ -154,12 +157,21 @@ def _decide_for_vectors(stage: Stage, target: Target, decider: Decider) -> Contr
         unroll=decider.among("unroll", unroll, unrolls),
         prefetch=is_streamed and decider.flag("prefetch", prefetches),
         loop_epilogue=decider.flag("loop_epilogue", len(stage.body.descendants) >= LIGHT_EPILOGUE),
+        epilogue_rows=_decide_epilogue_rows(stage, rows, vectors, target, decider),
         segment=segment,
         panels=decider.part("panels", panels, panel_count) if may_take_panels else 1,
         pairing=pairing,
         fewest_tasks=1 if target.threads == 1 else target.threads * (1 if pairing else TASKS_PER_THREAD),
         strip=strip_width(operands, target),
     )
+
+
+def _decide_epilogue_rows(stage: Stage, rows: int, vectors: int, target: Target, decider: Decider) -> int:
+    """By default the rows go in equal groups, as large as the registers allow."""
+    if not is_long_chain(stage.body):
+        return 1
+    most = most_chains(target) // vectors if Operands.of(stage).sizes[3] <= DEEPEST_INTERLEAVED else 1
+    return decider.part("epilogue_rows", most, rows)
 
 
 def _with_single_row(

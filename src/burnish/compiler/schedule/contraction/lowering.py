@@ -117,8 +117,8 @@ class _Tiles:
     def _leave_registers(self, panel: Panel, rows: Sequence[dict[Var, Index]], sums: Sequence[Sequence[Expr]]) -> None:
         task = self.task
         for is_usual in task.code.either(panel.is_full if len(rows) in self.usual_heights else FALSE):
-            for number, (row, totals) in enumerate(zip(rows, sums, strict=True)):
-                if is_usual or self.stored is None:
-                    write_epilogue(self.stage, task, panel, row, totals, is_full=True)
-                else:
+            if is_usual or self.stored is None:
+                write_epilogue(self.stage, task, panel, zip(rows, sums, strict=True), is_full=True)
+            else:
+                for number, totals in enumerate(sums):
                     self.stored.store_row(number, totals)

@@ -1,27 +1,34 @@
 """Takes a tile's sums from the microkernel to the output: through the totals of its segments, and the epilogue."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 from burnish.compiler.ir.expr import TRUE, Expr, Tensor, cast, guard, inside
 from burnish.compiler.ir.graph import Stage
-from burnish.compiler.ir.index import Index, Var
+from burnish.compiler.ir.index import Index, Var, ceil_div, minimum
 from burnish.compiler.ir.scalars import FLOAT64
 from burnish.compiler.schedule.builder import lane_of
 from burnish.compiler.schedule.contraction.blocking import Blocking
 from burnish.compiler.schedule.contraction.panels import Panel
 from burnish.compiler.schedule.contraction.segments import Segment
+from burnish.compiler.schedule.interleaving import store_in_turns
+
+RowSums: TypeAlias = tuple[dict[Var, Index], Sequence[Expr]]  # the values of a row's axes, and its vectors of sums
 
 
-def write_epilogue(
-    stage: Stage, task: Blocking, panel: Panel, row: dict[Var, Index], sums: Sequence[Expr], *, is_full: bool
-) -> None:
-    """Compute and store one row of a tile, from its sums."""
-    column = task.operands.column
-    for columns, total in zip(task.vectors, sums, strict=True):
-        index = panel.number * task.width + columns
-        element = stage.substitute({**row, column: index, stage.reductions[0]: total})
-        for _ in task.code.when(TRUE if is_full else inside(index, column.extent)):
-            task.code.store(stage.output, element.index[0], element.body)
+def write_epilogue(stage: Stage, task: Blocking, panel: Panel, rows: Iterable[RowSums], *, is_full: bool) -> None:
+    """Compute and store some rows of a tile, from their sums."""
+    column, elements = task.operands.column, []
+    for row, sums in rows:
+        for columns, total in zip(task.vectors, sums, strict=True):
+            index = panel.number * task.width + columns
+            element = stage.substitute({**row, column: index, stage.reductions[0]: total})
+            if is_full:
+                elements.append(element)
+            else:
+                for _ in task.code.when(inside(index, column.extent)):
+                    task.code.store(stage.output, element.index[0], element.body)
+    store_in_turns(task.code, elements, task.schedule.epilogue_rows * task.schedule.vectors)
 
 
 class StoredSums:
@@ -57,8 +64,16 @@ class StoredSums:
         for _ in code.when(inside(task.segments.count - 1 - segment.number, 1)):
             for is_full in code.either(panel.is_full):
                 for _ in code.when(is_stored if is_full else TRUE):
-                    for row in code.loop(self.rows, 0, height):
-                        write_epilogue(self.stage, task, panel, task.at_row(top + row), self.row(row), is_full=is_full)
+                    for rows in self._row_groups(height, task.schedule.epilogue_rows if is_full else 1):
+                        sums = [(task.at_row(top + row), self.row(row)) for row in rows]
+                        write_epilogue(self.stage, task, panel, sums, is_full=is_full)
+
+    def _row_groups(self, height: Index, size: int) -> Iterator[list[Index]]:
+        """Write a loop over the rows, `size` at a time. The last group may repeat the last row."""
+        code = self.task.code
+        for group in code.loop(self.rows, 0, ceil_div(height, size)):
+            others = (code.let(minimum(group * size + n, height - 1), self.rows) for n in range(1, size))
+            yield [group * size, *others]
 
     def _add_to_totals(self, totals: Tensor, slot: Index, height: Index, segment: Segment) -> None:
         """The new totals also replace the segment's sums."""
