@@ -2,7 +2,7 @@
 
 import platform
 
-from burnish.compiler.codegen.dots import dot, pack, small_dots, widen_bytes
+from burnish.compiler.codegen.dots import ON_WORDS, dot
 from burnish.compiler.codegen.halves import narrow, widen
 from burnish.compiler.codegen.writer import LlvmValue, Writer, literal
 from burnish.compiler.ir.scalars import BOOL, DOT_ELEMENTS, FLOAT32, HALVES, INT32, INT64, DType
@@ -19,6 +19,8 @@ def operate(out: Writer, name: str, *operands: LlvmValue) -> LlvmValue:
         return out.select(*operands)
     if name in DOT_ELEMENTS:
         return dot(out, name, *out.matched(*operands))
+    if name in ON_WORDS:
+        return ON_WORDS[name](out, *out.matched(*operands))
     if operands[0].dtype.kind == "f":
         return _on_floats(out, name, *out.matched(*operands))
     return _on_integers(out, name, *out.matched(*operands))
@@ -92,12 +94,6 @@ def _on_integers(out: Writer, name: str, *operands: LlvmValue) -> LlvmValue:
             return out.binary(name, a, b)
         case "fma":
             return out.binary("add", out.binary("mul", a, operands[1]), b)
-        case "dots_u4":
-            return small_dots(out, *operands)
-        case "widen_low" | "widen_high":
-            return widen_bytes(out, a, is_high=name == "widen_high")
-        case "pack":
-            return pack(out, *operands)
         case "lt" | "le" | "eq":
             return out.compare("icmp eq" if name == "eq" else f"icmp {sign}{name}", a, b)
         case "max" | "min" | "larger":

@@ -1,9 +1,10 @@
 """Machine code for the dot products of `ir/scalars.py`: one instruction if the target has it, or else plain steps."""
 
+from collections.abc import Callable
 from functools import partial, reduce
 
 from burnish.compiler.codegen.writer import LlvmValue, Writer, literal
-from burnish.compiler.ir.scalars import DOT_ELEMENTS, FLOAT32, INT8, INT16, INT32, DType
+from burnish.compiler.ir.scalars import DOT_ELEMENTS, FLOAT32, INT8, INT16, INT32, UINT8, DType
 
 # For an operation and a number of lanes: the features of which one is needed, and the intrinsic.
 _VNNI, _BF16 = ("avx512vnni", "avxvnni"), ("avx512bf16",)
@@ -62,19 +63,41 @@ def small_dots(out: Writer, *words: LlvmValue) -> LlvmValue:
     """The operation `dots_u4`. Its codes are so small that they are signed bytes too, and its sums fit in 16 bits."""
     pairs, lanes = list(zip(words[0::2], words[1::2], strict=True)), words[0].lanes
     name = next((name for name in ("dot_u8", "dot_i8") if _instruction(out, name, lanes)), None)
-    feature, intrinsic = _PMADDUBSW.get(lanes, ("", ""))
+    feature, _ = _PMADDUBSW.get(lanes, ("", ""))
     total = literal(0, INT32, lanes)
     if name or feature not in out.features:
         for pair in pairs:
             total = dot(out, name or "dot_u8", *pair, total)
         return total
-    kind, sums = f"<{4 * lanes} x i8>", []
-    head = out.declare(f"<{2 * lanes} x i16>", f"llvm.x86.{intrinsic}", [kind, kind])
-    for pair in pairs:
-        parts = ", ".join(f"{kind} {out.name(f'bitcast {x} to {kind}')}" for x in pair)
-        sums.append(out.value(f"{head}({parts})", INT16, 2 * lanes))
-    halves = out.value(f"bitcast {reduce(partial(out.binary, 'add'), sums)} to {total.type}", INT32, lanes)
-    return dot(out, "dot_i16", halves, literal(0x00010001, INT32, lanes), total)
+    sums = [_pair_sums(out, *pair) for pair in pairs]
+    return _add_halves(out, reduce(partial(out.binary, "add"), sums), total)
+
+
+def saturating_dot(out: Writer, a: LlvmValue, b: LlvmValue, total: LlvmValue) -> LlvmValue:
+    return _add_halves(out, _pair_sums(out, a, b), total)
+
+
+def saturated_pairs(out: Writer, a: LlvmValue, b: LlvmValue) -> LlvmValue:
+    is_lowest = out.compare("icmp eq", _pair_sums(out, a, b), literal(-(2**15), INT16))
+    return out.like(f"bitcast {out.convert('sext', is_lowest, INT16)} to {a.type}", a)
+
+
+def larger_bytes(out: Writer, a: LlvmValue, b: LlvmValue) -> LlvmValue:
+    parts = (out.value(f"bitcast {x} to <{4 * a.lanes} x i8>", UINT8, 4 * a.lanes) for x in (a, b))
+    return out.like(f"bitcast {out.intrinsic('umax', *parts)} to {a.type}", a)
+
+
+def _pair_sums(out: Writer, a: LlvmValue, b: LlvmValue) -> LlvmValue:
+    """x86's `pmaddubsw`, whose result has two int16 for each word."""
+    kind = f"<{4 * a.lanes} x i8>"
+    head = out.declare(f"<{2 * a.lanes} x i16>", f"llvm.x86.{_PMADDUBSW[a.lanes][1]}", [kind, kind])
+    parts = ", ".join(f"{kind} {out.name(f'bitcast {x} to {kind}')}" for x in (a, b))
+    return out.value(f"{head}({parts})", INT16, 2 * a.lanes)
+
+
+def _add_halves(out: Writer, halves: LlvmValue, total: LlvmValue) -> LlvmValue:
+    words = out.value(f"bitcast {halves} to {total.type}", INT32, total.lanes)
+    return dot(out, "dot_i16", words, literal(0x00010001, INT32, total.lanes), total)
 
 
 def _instruction(out: Writer, name: str, lanes: int) -> str:
@@ -118,3 +141,15 @@ def _element(out: Writer, word: LlvmValue, step: int, dtype: DType) -> LlvmValue
     if word.dtype == FLOAT32:
         return out.convert("bitcast", out.binary("and", top, literal(-(2**16), INT32)), FLOAT32)
     return out.binary("ashr" if dtype.kind == "i" else "lshr", top, literal(32 - bits, INT32))
+
+
+# The other operations on words that hold several narrow elements.
+ON_WORDS: dict[str, Callable[..., LlvmValue]] = {
+    "pack": pack,
+    "widen_low": partial(widen_bytes, is_high=False),
+    "widen_high": partial(widen_bytes, is_high=True),
+    "dots_u4": small_dots,
+    "dot_u8_saturating": saturating_dot,
+    "saturated_pairs": saturated_pairs,
+    "larger_bytes": larger_bytes,
+}

@@ -11,6 +11,7 @@ from itertools import groupby
 from burnish.compiler.graph.alignment import alignments, is_dense
 from burnish.compiler.graph.axes import rename_axes
 from burnish.compiler.graph.fusion import is_padding
+from burnish.compiler.graph.large_bytes import often_saturates
 from burnish.compiler.graph.patterns import find_convolution, suits_pairing, suits_strassen
 from burnish.compiler.graph.rounding import rounding_sensitive
 from burnish.compiler.graph.subnormals import may_flush
@@ -63,6 +64,7 @@ def extract_kernels(graph: Graph, exact: bool) -> Program:
                 may_pair=stage in pairable and stage not in sensitive,
                 may_pack=stage.family != "contraction" or tables.isdisjoint(find(Tensor, *stage.reductions)),
                 may_flush="nothing" if exact else may_flush(stage),
+                often_saturates=often_saturates(graph, stage),
             )
             for stage in chain
         ]

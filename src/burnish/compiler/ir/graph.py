@@ -107,6 +107,7 @@ class Stage:
     may_pair: bool = False  # whether a contraction may use Winograd's inner product
     may_pack: bool = True  # whether a contraction's weights may be stored in panels; not if a Gather reads them too
     may_flush: Flushing = "nothing"  # which subnormal numbers may be taken as zero
+    often_saturates: bool = False  # whether its bytes are so large that pairs of products often overflow 16 bits
     # The layout pass sets these strides to 1. Unless they all are at run time, `otherwise` runs in the stage's place.
     assumed: tuple[Stride, ...] = ()
     otherwise: tuple["Stage", ...] = ()

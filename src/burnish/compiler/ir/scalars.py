@@ -51,6 +51,21 @@ def _widen(half: int, words: Array) -> Any:
     return np.array(words)[..., None].view(INT8).astype(INT16).view(INT32)[..., half]
 
 
+def _pair_sums(a: Array, b: Array) -> Any:
+    """For each half of a word, the sum of its two products of an unsigned and a signed byte, saturated to 16 bits."""
+    products = np.array(a)[..., None].view(UINT8).astype(INT32) * np.array(b)[..., None].view(INT8)
+    return np.clip(products[..., 0::2] + products[..., 1::2], -(2**15), 2**15 - 1)
+
+
+def _saturated_pairs(a: Array, b: Array) -> Any:
+    """A word in which each half is all ones if its sum has the lowest value, and else zero."""
+    return np.where(_pair_sums(a, b) == -(2**15), -1, 0).astype(INT16).view(INT32)[..., 0]
+
+
+def _larger_bytes(a: Array, b: Array) -> Any:
+    return np.maximum(*(np.array(word)[..., None].view(UINT8) for word in (a, b))).view(INT32)[..., 0]
+
+
 def _dots_u4(*words: Array) -> Any:
     """The sum of `dot_u8` over up to eight pairs of words. Each first has bytes below 16, and no second has -128."""
     pairs = (np.broadcast_arrays(*pair) for pair in zip(words[0::2], words[1::2], strict=True))
@@ -81,6 +96,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "widen_low": partial(_widen, 0),
     "widen_high": partial(_widen, 1),
     "dots_u4": _dots_u4,
+    "dot_u8_saturating": lambda a, b, total: total + _pair_sums(a, b).sum(-1, dtype=INT32),
+    "saturated_pairs": _saturated_pairs,
+    "larger_bytes": _larger_bytes,
     **{name: partial(_dot, types) for name, types in DOT_ELEMENTS.items()},
     "max": np.maximum,
     "min": np.minimum,

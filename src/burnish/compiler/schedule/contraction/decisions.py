@@ -1,29 +1,31 @@
 """A contraction's schedule: its register tile and its cache blocks, with a default for each."""
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 from burnish.compiler.ir.expr import Load
 from burnish.compiler.ir.graph import Stage
-from burnish.compiler.ir.index import Index, ceil_div, extents, nominal, nonnegative, product, stride
+from burnish.compiler.ir.index import ceil_div, extents, nominal, nonnegative, product, stride
 from burnish.compiler.ir.loops import AMX_SIDE
 from burnish.compiler.ir.node import find
 from burnish.compiler.ir.program import STRIP
-from burnish.compiler.schedule.contraction import streaming
+from burnish.compiler.schedule.contraction import saturation, streaming
 from burnish.compiler.schedule.contraction.amx import defaults as amx
 from burnish.compiler.schedule.contraction.amx.pieces import TILE_ROWS
 from burnish.compiler.schedule.contraction.operands import LONGEST_SEGMENT, Operands
 from burnish.compiler.schedule.contraction.pairing import PERIOD
+from burnish.compiler.schedule.contraction.register_tile import (
+    MOST_ROWS,
+    PAIRED_STEP,
+    PLAIN_STEP,
+    SATURATING_STEP,
+    decide_tile,
+)
 from burnish.compiler.schedule.contraction.segments import STEP_MULTIPLE, Segments
-from burnish.compiler.schedule.decisions import Decider, following, part_sizes
+from burnish.compiler.schedule.decisions import Decider, following
 from burnish.compiler.schedule.interleaving import is_long_chain, most_chains
 from burnish.compiler.schedule.sizes import STREAM_COUNTS, TASKS_PER_THREAD
 from burnish.target import CACHE_LINE_BYTES, Target
 
-FMA_IN_FLIGHT = 8  # two units with a latency of four cycles: a tile with fewer accumulators waits for them
-LOADS_PER_FMA = 0.9  # beyond this ratio the loads, and not the multiplications, limit the speed
-VECTORS = (1, 2, 3, 4, 6, 8)  # the widths that a tile may have
-MOST_ROWS = 6  # of a default tile, since each row may need a pointer register
 ROWS_PER_FETCH = 256  # that use a panel before the next is fetched, if the weights do not stay in the cache
 MOST_COLD_ROWS = 256  # with so few, even weights that fit in the cache are worth prefetching: other kernels evict them
 LIGHT_EPILOGUE = 32  # nodes: a larger epilogue is a loop by default
@@ -49,6 +51,7 @@ class ContractionSchedule:
     segment: int = 0  # the most steps of the depth to take at a time; or 0 for all, as far as accuracy allows
     panels: int = 1  # in one task
     pairing: bool = False  # whether Winograd's inner product is used
+    may_saturate: bool = False  # whether bytes are multiplied by an instruction that may, and so are tested first
     fewest_tasks: int = 1  # a task takes fewer panels if a run with few rows would otherwise have fewer tasks than this
     strip: int = 0  # the columns that constant weights are packed in; or 0 for a panel's
     amx: bool = False  # whether the tile is in AMX's registers
@@ -102,7 +105,9 @@ def _decide_for_vectors(stage: Stage, target: Target, decider: Decider) -> Contr
     lanes = _decide_lanes(operands, target, decider)
     # Only measuring can tell: it gains with the core to itself, and loses beside a busy hyperthread.
     pairing = _can_pair(stage, operands, lanes) and not target.shares_weights and decider.flag("pairing", False)
-    rows, vectors = _decide_tile(row_count, m, n, lanes, pairing, target, decider)
+    may_saturate = saturation.is_needed(operands, target)
+    step = PAIRED_STEP if pairing else SATURATING_STEP if may_saturate else PLAIN_STEP
+    rows, vectors = decide_tile(row_count, m, n, lanes, step, target, decider)
     width, tiles = vectors * lanes, -(-m // rows)
     panel_count = -(-n // width)
     weights_stay = operands.is_packed and batch * n * k * operands.b.dtype.itemsize <= target.l2_bytes // 2
@@ -161,6 +166,7 @@ def _decide_for_vectors(stage: Stage, target: Target, decider: Decider) -> Contr
         segment=segment,
         panels=decider.part("panels", panels, panel_count) if may_take_panels else 1,
         pairing=pairing,
+        may_saturate=may_saturate,
         fewest_tasks=1 if target.threads == 1 else target.threads * (1 if pairing else TASKS_PER_THREAD),
         strip=strip_width(operands, target),
     )
@@ -201,6 +207,7 @@ def _with_single_row(
         unroll=1,
         prefetch=False,
         loop_epilogue=True,
+        may_saturate=schedule.may_saturate,
         strip=strip,
     )
     return replace(schedule, for_few_rows=(2, single)) if streams > 1 else schedule
@@ -265,46 +272,3 @@ def _decide_segment(operands: Operands, width: int, weights_stay: bool, target: 
     fitting = [length for length in options if length * step_bytes <= target.l2_bytes // 8]
     default = 0 if fits else min(max(fitting, default=0), LONGEST_SEGMENT)
     return decider.among("segment", default, (0, *options))
-
-
-def _decide_tile(
-    row_count: Index, m: int, n: int, lanes: int, pairing: bool, target: Target, decider: Decider
-) -> tuple[int, int]:
-    """The rows and vectors of the register tile, for a product that typically has `m` rows and `n` columns."""
-    widths = (count for count in VECTORS if (count - 1) * lanes < n and 2 * count < target.registers)
-    vectors = decider.among("vectors", _best_tile(m, n / lanes, pairing, target)[1], widths)
-    heights = part_sizes(row_count, range(1, min((target.registers - 1) // vectors, 2 * MOST_ROWS + 1)))
-    may_spill = target.has_memory_operands and not pairing
-    usual = [rows for rows in heights if rows <= MOST_ROWS and (may_spill or _fits(rows, vectors, pairing, target))]
-    if pairing:  # it gains little from a fifth row, and more from tiles of one height
-        usual = [rows for rows in usual if rows >= 4 and row_count % rows == 0] or usual
-    return decider.among("rows", max(usual, default=1), heights), vectors
-
-
-def _fits(rows: int, vectors: int, pairing: bool, target: Target) -> bool:
-    """Whether the registers hold the accumulators, one row of the panel, and the elements of `a` that are in use.
-
-    That is one element on x86. On Arm LLVM loads two steps' elements at once, and so holds one for every row, as V8
-    does for WebAssembly. A pair of steps needs two rows of the panel, two elements and two sums.
-    """
-    if pairing:
-        return (rows + 2) * vectors + 4 <= target.registers
-    return (rows + 1) * vectors + (1 if target.has_memory_operands else rows) <= target.registers
-
-
-@lru_cache(maxsize=1024)
-def _best_tile(row_count: int, vector_count: float, pairing: bool, target: Target) -> tuple[int, int]:
-    def cost(tile: tuple[int, int]) -> tuple[float, int, int]:
-        """Estimated cycles relative to the FMA peak.
-
-        Ties go to the larger tile, and then to more rows: both need fewer loads for each FMA. AVX2's 4 x 3 is up to 3%
-        faster than 6 x 2 on a Zen 3, but takes every register, and LLVM spills it for other CPUs.
-        """
-        rows, vectors = tile
-        tiles, panels = -(-row_count // rows), -(-vector_count // vectors)
-        height = row_count / tiles
-        step = max(height * vectors, FMA_IN_FLIGHT, (height + vectors) / LOADS_PER_FMA) + (height + vectors) / 8
-        return round(tiles * panels * step / (row_count * vector_count), 1), -rows * vectors, -rows
-
-    tiles = ((rows, vectors) for rows in range(1, min(row_count, MOST_ROWS) + 1) for vectors in VECTORS)
-    return min((tile for tile in tiles if _fits(*tile, pairing, target)), key=cost)

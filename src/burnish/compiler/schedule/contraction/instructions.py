@@ -17,17 +17,19 @@ from burnish.compiler.ir.graph import Stage
 from burnish.compiler.ir.index import Symbol, Var, extents, flatten, nominal, product
 from burnish.compiler.ir.node import contains
 from burnish.compiler.ir.program import Recipe
-from burnish.compiler.ir.scalars import DOT_ELEMENTS, INT8, INT16, INT32, UINT8, Array
+from burnish.compiler.ir.scalars import INT8, INT16, INT32, UINT8, Array
+from burnish.compiler.schedule.contraction import saturation
+from burnish.compiler.schedule.contraction.operands import Operands
 from burnish.target import Target
 
-DOT_PRODUCTS = {types: name for name, types in DOT_ELEMENTS.items()}  # by the types of `a` and `b`
 _SIGN_BIT = 128
 
 
 def for_target(stages: Sequence[Stage], target: Target) -> tuple[tuple[Stage, ...], dict[Tensor, Recipe]]:
     """Rewrite each product of uint8 and int8 for the best instruction that the target has. The sums stay exact.
 
-    Without one for these types, `a` is made signed for Arm's `sdot`, or else both operands are widened to int16.
+    Without one for these types, x86 keeps the bytes if it can (saturation.py), and `a` is made signed for Arm's `sdot`.
+    Otherwise both operands are widened to int16.
     Weights that other variants share stay bytes, and are widened as they are read.
     """
     done: list[Stage] = []
@@ -37,7 +39,7 @@ def for_target(stages: Sequence[Stage], target: Target) -> tuple[tuple[Stage, ..
             a, b = map(unconverted, contraction_operands(stage))
             is_usual = (a.dtype, b.dtype) == (UINT8, INT8)
             is_swapped = (a.dtype, b.dtype) == (INT8, UINT8)  # as when the model's first operand is the constant
-            must_convert = is_swapped or (is_usual and not target.multiplies_bytes)
+            must_convert = is_swapped or (is_usual and not _keeps_bytes(stage, target))
             if must_convert and is_usual and "dotprod" in target.features and (sums := _ColumnSums.of(stage)):
                 offsets = Tensor(f"offsets{len(recipes)}", (product(sums.shape),), INT32, "constant")
                 recipes[offsets] = sums
@@ -48,6 +50,13 @@ def for_target(stages: Sequence[Stage], target: Target) -> tuple[tuple[Stage, ..
                 stage = _with_sum(stage, wide, b if is_usual and target.shares_weights else cast(b, INT16))
         done.append(stage)
     return tuple(done), recipes
+
+
+def _keeps_bytes(stage: Stage, target: Target) -> bool:
+    operands = Operands.of(stage)
+    if saturation.is_needed(operands, target):
+        return saturation.can_test(operands) and not stage.often_saturates
+    return target.multiplies_bytes
 
 
 def _with_sum(stage: Stage, a: Expr, b: Expr, offset: Expr | None = None) -> Stage:

@@ -28,7 +28,8 @@ def lower(stage: Stage, schedule: ContractionSchedule) -> tuple[Function, dict[T
     function = task.code.function(stage.output)
     if schedule.for_few_rows is not None:
         fewest, other = schedule.for_few_rows  # which reads the same strips
-        function = either_function(clamp(task.row_count - fewest + 1, 0, 1), function, lower(stage, other)[0])
+        second, recipes = lower(stage, other)
+        return either_function(clamp(task.row_count - fewest + 1, 0, 1), function, second), recipes | panels.recipes
     return function, panels.recipes
 
 

@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from burnish.compiler.ir.expr import FALSE, Expr, const
+from burnish.compiler.ir.expr import FALSE, TRUE, Expr, cast, const, inside, op, value_of
 from burnish.compiler.ir.index import Index, Var, extents, flatten, nominal, nonnegative
 from burnish.compiler.ir.loops import Local, Prefetch
 from burnish.compiler.ir.node import substitute
+from burnish.compiler.ir.scalars import INT32
 from burnish.compiler.schedule.builder import lane_of
+from burnish.compiler.schedule.contraction import saturation
 from burnish.compiler.schedule.contraction.blocking import Blocking
 from burnish.compiler.schedule.contraction.pairing import PERIOD, ScaledRows, add_pair
 from burnish.compiler.schedule.contraction.panels import Lookahead, Panel
@@ -18,6 +20,7 @@ from burnish.target import CACHE_LINE_BYTES
 STEPS_AHEAD = 32  # how far a low tile prefetches a `b` that it reads in place, such as a cache's values
 
 Sums: TypeAlias = list[list[Local]]  # a tile's accumulators, by row and then by vector
+Elements: TypeAlias = Callable[[Index], Sequence[Expr]]  # gives each row's element of `a` at a step
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,16 +37,52 @@ class Microkernel:
         """Read `a` where it lies. `rows` has the values of the axes in each row."""
         code, segment, (*loops, last) = self.task.code, self.segment, self.segment.axes
         sums, a = self._zeros(len(rows)), substitute(self.task.operands.merged_depth[0], segment.values)
-        if nonnegative(2 * unroll - 1 - last.extent):  # the loop would run only once
-            unroll = max(nominal(last.extent), 1)
         for outer in code.nest(loops):
-            for steps in code.tiles(last.extent, 1, unroll):
-                places = [flatten((*outer.values(), step), extents(segment.axes)) for step in steps]
-                if len(steps) == unroll:
-                    self._prefetch(places[0], unroll, len(rows))
-                for step, place in zip(steps, places, strict=True):
-                    self._step(sums, place, [substitute(a, row | outer | {last: step}) for row in rows])
+            start = flatten((*outer.values(), 0), extents(segment.axes))
+
+            def elements(step: Index, outer: dict[Var, Index] = outer) -> list[Expr]:
+                return [substitute(a, row | outer | {last: step}) for row in rows]
+
+            if self.task.schedule.may_saturate:
+                self._tested_steps(sums, start, elements, last.extent, unroll)
+            else:
+                self._steps(sums, start, elements, 0, last.extent, unroll)
         return sums
+
+    def _steps(self, sums: Sums, start: Index, elements: Elements, first: Index, count: Index, unroll: int) -> None:
+        """Write the loop over `count` steps from `first`, of an axis that begins at the place `start`."""
+        if nonnegative(2 * unroll - 1 - count):  # the loop would run only once
+            unroll = max(nominal(count), 1)
+        for steps in self.task.code.tiles(count, 1, unroll):
+            if len(steps) == unroll:
+                self._prefetch(start + first + steps[0], unroll, len(sums))
+            for step in steps:
+                self._step(sums, start + first + step, elements(first + step))
+
+    def _tested_steps(self, sums: Sums, start: Index, elements: Elements, count: Index, unroll: int) -> None:
+        """Write the loop over an axis in runs, each of which is first tested as saturation.py describes."""
+        code, lanes, risky = self.task.code, self.task.schedule.lanes, self.panel.risky
+        size = lanes if risky is None else saturation.run_length(self.task.operands, lanes)
+
+        def run(first: Index, length: Index) -> None:
+            is_risky = TRUE
+            if risky is not None:
+                tested = first + length - size + lane_of(size)  # which for a short last run moves back
+                weights = risky.tensor[risky.indices[0] + self.segment.first + start + tested]
+                is_risky = saturation.may_saturate(elements(tested), weights)
+            for is_split in code.either(is_risky, is_rare=True):
+                if not is_split:
+                    self._steps(sums, start, elements, first, length, unroll)
+                    continue
+                for half in code.loop(2):
+                    mask = code.local(op("shl", saturation.FIRST_OF_PAIRS, cast(value_of(8 * half), INT32)), lanes)
+                    for step in code.loop(size, 0, length):
+                        self._step(sums, start + first + step, [each & mask for each in elements(first + step)])
+
+        for number in code.loop(count // size):
+            run(number * size, size)
+        for _ in code.when(inside(0, count % size)):
+            run(count // size * size, count % size)
 
     def multiply_paired(self, scaled: ScaledRows, rows: Sequence[Index], *, is_usual: bool) -> list[list[Expr]]:
         """Read `a` from its scaled copy, and use Winograd's inner product. An unusual tile is summed directly."""
@@ -92,11 +131,12 @@ class Microkernel:
         for element, totals in zip(elements, sums, strict=True):
             splat = code.local(element, self.task.schedule.lanes)
             for vector, total in zip(vectors, totals, strict=True):
-                code.assign(total, self.task.operands.added(splat, vector, total))
+                if self.task.schedule.may_saturate:
+                    code.assign(total, op("dot_u8_saturating", splat, vector, total))
+                else:
+                    code.assign(total, self.task.operands.added(splat, vector, total))
 
-    def _pair_of_steps(
-        self, sums: Sums, place: Index, elements: Callable[[Index], Sequence[Expr]], *, is_negative: bool
-    ) -> None:
+    def _pair_of_steps(self, sums: Sums, place: Index, elements: Elements, *, is_negative: bool) -> None:
         code, lanes = self.task.code, self.task.schedule.lanes
         vectors = list(zip(*(self._panel_row(self.segment.first + place + n) for n in (0, 1)), strict=True))
         for *pair, totals in zip(elements(place), elements(place + 1), sums, strict=True):

@@ -22,11 +22,11 @@ from burnish.compiler.ir.index import (
 )
 from burnish.compiler.ir.node import contains, find, substitute
 from burnish.compiler.ir.program import STRIP
-from burnish.compiler.ir.scalars import BFLOAT16, FLOAT32, INT8, INT16, INT32
+from burnish.compiler.ir.scalars import BFLOAT16, DOT_ELEMENTS, FLOAT32, INT8, INT16, INT32
 from burnish.compiler.schedule.builder import LONGEST_FLOAT32_SUM
-from burnish.compiler.schedule.contraction.instructions import DOT_PRODUCTS
 from burnish.compiler.schedule.contraction.matrix_sums import MatrixSum, find_matrix_sum
 
+DOT_PRODUCTS = {types: name for name, types in DOT_ELEMENTS.items()}  # by the types of `a` and `b`
 LONGEST_SEGMENT = 1024
 LARGEST_CHUNK = 16384  # elements: a task takes whole chunks, so larger ones would leave threads idle
 

@@ -30,11 +30,12 @@ from burnish.compiler.ir.index import (
 from burnish.compiler.ir.loops import Prefetch
 from burnish.compiler.ir.node import contains, find, substitute
 from burnish.compiler.ir.program import STRIP, Recipe
-from burnish.compiler.ir.scalars import FLOAT32
+from burnish.compiler.ir.scalars import FLOAT32, INT32
 from burnish.compiler.schedule.builder import lane_of, transposed
 from burnish.compiler.schedule.contraction.blocking import Blocking
 from burnish.compiler.schedule.contraction.packing import Packing
 from burnish.compiler.schedule.contraction.pairing import PairedPacking, StepSquares
+from burnish.compiler.schedule.contraction.saturation import RiskyWeights, can_test
 from burnish.compiler.schedule.contraction.segments import Segment
 
 LONGEST_STRIDE = 128  # elements: rows that lie further apart would use only a few of the cache's sets
@@ -48,6 +49,7 @@ class Panel:
     number: Index  # among all panels
     slot: Index  # among the task's
     is_full: Expr
+    risky: Load | None  # the first word of its `RiskyWeights`, if it has them
     summands: tuple[Index, ...] = (0,)  # if it is a sum of panels, how far each lies from the first
 
     def at(self, offset: Index) -> Expr:
@@ -99,6 +101,16 @@ class Panels:
             squares = StepSquares(self.packing.tensor, self.packing)
             self._step_squares = Tensor(f"squares_for_{stage.output}", (product(squares.shape),), FLOAT32, "constant")
             self.recipes[self._step_squares] = squares
+        self._risky: Tensor | None = None
+        if self.packing and task.schedule.may_saturate and can_test(operands):
+            risky = RiskyWeights(self.packing.tensor, self.packing, task.width)
+            self._risky = Tensor(f"risky{task.width}_for_{stage.output}", (product(risky.shape),), INT32, "constant")
+            self.recipes[self._risky] = risky
+
+    def _risky_weights(self, number: Index) -> Load | None:
+        task, grid = self.task, (*extents(self.task.operands.batch), self.task.panel_count)
+        first = flatten((*task.batch.values(), number), grid) * task.depth
+        return None if self._risky is None else Load(self._risky, (first,))
 
     def step_square(self, segment: Segment) -> Expr:
         """For Winograd's inner product, the size of the weights at the step that the segment's axes name."""
@@ -117,7 +129,7 @@ class Panels:
                 starts, step = self._stored_starts(number), self.strip
             else:
                 starts, step = self._scratch_starts(segment), task.width
-            panel = Panel(self.tensor, starts, step, number, slot, self._is_full(slot))
+            panel = Panel(self.tensor, starts, step, number, slot, self._is_full(slot), self._risky_weights(number))
             if task.operands.widens:
                 self._widen(panel, segment)
             elif self.tensor.role == "scratch":
