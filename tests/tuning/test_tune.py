@@ -154,13 +154,14 @@ def test_the_interval_holds_nineteen_of_twenty_later_measurements():
     ("alone", "in_model", "kept"), [(0.95, 0.5, False), (0.7, 0.95, False), (0.7, 0.7, True)], ids=str
 )
 def test_larger_weights_must_pay_for_themselves_and_the_size_is_reported(monkeypatch, alone, in_model, kept):
-    """Strassen's method adds three quarters to the weights, and so must save nearly 15% of the time."""
-    model, name = layers(1024, 1024, rows=128), "kernel_0_contraction"
+    """Winograd's method adds three quarters to the weights, and so must save nearly 15% of the time."""
+    model = parse("g (float[1, 256, 4, 4] x) => (y) { y = Conv(x, w) }", w=normal(512, 256, 3, 3) / 48)
+    name = "kernel_0_contraction"
     monkeypatch.setattr(TimedModel, "run_warm", lambda *_: {name: 1.0})
     monkeypatch.setattr(ModelBenchmark, "time_models", lambda *_: [[[{name: 1.0}, {name: in_model}]] * 2])
-    report = burnish.tune(model, trials=16, **Fake(lambda _, schedule: alone if schedule["strassen"] else 1).parts)
-    assert any(trial.schedule["strassen"] for trial in report.tasks[0].trials)
-    assert report.tasks[0].best["strassen"] == kept
+    report = burnish.tune(model, trials=16, **Fake(lambda _, schedule: alone if schedule["winograd"] == 2 else 1).parts)
+    assert any(trial.schedule["winograd"] == 2 for trial in report.tasks[0].trials)
+    assert report.tasks[0].best["winograd"] == (2 if kept else 0)
     for db, size in [("NONE", report.untuned_bytes), (None, report.tuned_bytes)]:
         burnish.compile(model, db=db).export_library("m.so")
         assert size == pytest.approx(Path("m.so").stat().st_size, rel=0.005)

@@ -28,7 +28,7 @@ from burnish.tuning.workers.runner import LocalRunner
 
 Callback: TypeAlias = Callable[["TaskScheduler", int, Sequence[Record]], object]
 
-USUAL_ROUND = 16  # trials
+FIRST_ROUND, LATER_ROUND = 16, 40  # trials. A large round spends less of its time on choosing and confirming
 FAILED_ROUNDS = 3  # a task ends after this many rounds in a row in which every trial failed
 BEATEN_ROOFLINE = 0.95  # a task that beats the measured roofline is assumed to reach this share of the true one
 FIRST_TRIAL_SECONDS = 0.3  # a guess, until a task has had a round
@@ -67,7 +67,7 @@ class TaskScheduler:
         *,
         max_trials: int | None = None,
         max_trials_per_task: int | None = None,
-        trials_per_round: int = USUAL_ROUND,
+        trials_per_round: int | None = FIRST_ROUND,
         time_limit: float | None = None,
         builder: Builder | None = None,
         runner: Runner | None = None,
@@ -76,11 +76,14 @@ class TaskScheduler:
         cost_model: CostModel | None = None,
         search: Search | None = None,
     ) -> None:
-        """Run rounds until a limit is reached or every task has ended. Each is stored as it ends, also on Ctrl-C."""
+        """Run rounds until a limit is reached or every task has ended. Each is stored as it ends, also on Ctrl-C.
+
+        If `trials_per_round` is None, a task's later rounds are larger than its first.
+        """
         self.start, self.tasks, self.max_trials = time.monotonic(), tasks, check_count("max_trials", max_trials)
         self.deadline = math.inf if time_limit is None else self.start + check_seconds("time_limit", time_limit)
         self._most_per_task = check_count("max_trials_per_task", max_trials_per_task) or math.inf
-        self._per_round = check_count("trials_per_round", trials_per_round) or 1
+        self._per_round = check_count("trials_per_round", trials_per_round)
         _set_weights(tasks, weights)
         self._callbacks, self._search = check_callbacks(callbacks), search or EvolutionarySearch()
         self._cost_model = cost_model or XGBoostModel()
@@ -198,7 +201,8 @@ class TaskScheduler:
         trial_s = max(spent / trials, 1e-9) if trials else FIRST_TRIAL_SECONDS
         in_time = LAST_ROUND_SHARE * (self.deadline - time.monotonic()) / trial_s
         allowed = min((self.max_trials or math.inf) - self.trial_count, self._most_per_task - trials)
-        count = int(min(self._per_round, max(in_time, 2), allowed))
+        size = self._per_round or (LATER_ROUND if task.rounds else FIRST_ROUND)
+        count = int(min(size, max(in_time, 2), allowed))
         is_first = not task.has_tried(task.space.default)
         if is_first:
             count -= 1  # the default schedule is one of the round's trials

@@ -27,7 +27,7 @@ from burnish.tuning import interrupts
 from burnish.tuning.budget import Budget, Reservation
 from burnish.tuning.limits import check_callbacks, check_count, check_seconds
 from burnish.tuning.policies import create
-from burnish.tuning.scheduler import USUAL_ROUND, Callback, TaskScheduler
+from burnish.tuning.scheduler import Callback, TaskScheduler
 from burnish.tuning.search import history
 from burnish.tuning.search.cost_model import CostModel
 from burnish.tuning.search.strategies import Search
@@ -41,8 +41,6 @@ from burnish.tuning.workers.runner import EMULATED
 from burnish.version import CODE_REVISION
 
 DEFAULT_SECONDS = 300
-# A large round spends less of its time on choosing and confirming. It is for when there are so many seconds per task.
-LARGE_ROUND, LARGE_ROUND_SECONDS = 32, 2
 ALARMING_FAILURES = 0.25  # warn if more than this share of the trials fails
 PHASES = ("setup", "search", "building", "timing", "validation")  # the trials are building and timing
 
@@ -216,7 +214,7 @@ def _search(
     scheduler.tune(
         tasks,
         max_trials=tuner.trials,
-        trials_per_round=LARGE_ROUND if seconds and seconds >= LARGE_ROUND_SECONDS * len(tasks) else USUAL_ROUND,
+        trials_per_round=None,
         time_limit=seconds,
         builder=setup.builder,
         runner=setup.runner,

@@ -30,7 +30,7 @@ def often_saturates(graph: Graph, stage: Stage) -> bool:
 
 
 def _zero_point(graph: Graph, stage: Stage) -> int:
-    """Unless it is 0, its product with the weights' sums is subtracted from the sums: in the epilogue or by a reader."""
+    """Unless it is 0, the epilogue or a reader subtracts its product with the weights' sums from the stage's."""
     readers = [each for each in graph.stages if stage.output in each.inputs] if stage.body in stage.reductions else []
     sums = {*stage.reductions, *(load for each in readers for load in each.loads if load.tensor is stage.output)}
     for node in find(Op, stage.body, *(each.body for each in readers)):

@@ -1,4 +1,4 @@
-"""A kernel's whole schedule: its algorithm, whether its stages run tile by tile, and each stage's own schedule."""
+"""A kernel's whole schedule: its algorithm, its tiles, its layout, and each stage's own schedule."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -20,6 +20,7 @@ from burnish.compiler.schedule.algorithms.tiling import Tiles, cut
 from burnish.compiler.schedule.contraction import instructions
 from burnish.compiler.schedule.contraction.packing import Packing
 from burnish.compiler.schedule.decisions import Decider, Decision, Pick, following, part_sizes
+from burnish.compiler.schedule.layouts import decide_layout
 from burnish.target import Target
 
 TILES_PER_THREAD = 3  # with fewer, the last tile would keep the other threads waiting
@@ -98,6 +99,7 @@ def make_plan(kernel: Kernel, target: Target, pick: Pick) -> Plan:
     if tiles := _decide_tiles(stages, target, decider, is_transformed=is_transformed):
         stages = tiles.stages
         target = replace(target, threads=1)  # each tile runs on one thread
+    stages = decide_layout(stages, decider)
     seen: Counter[str] = Counter()
     schedules = []
     for stage in stages:
