@@ -42,6 +42,13 @@ def test_a_record_that_does_not_fit_is_skipped(tmp_path, changes):
     assert used(dense(), records=[tmp_path / "bad", tmp_path / "good"]) == ("records", 2)
 
 
+def test_a_record_with_task_sizes_for_the_maps_within_a_tile_still_applies(tmp_path):
+    model = parse("g (float[1, 32, 60, 60] x) => (y) { y = Conv(x, w) }", w=normal(32, 32, 3, 3))
+    schedule = {"winograd": 4, "tile_axes": 1, "map.column_tiles": 4, "map2.row_tiles": 1, "contraction.unroll": 2}
+    write_records(tmp_path / "old", [replace(choice(model, {}), schedule=schedule, revision=2)])
+    assert used(model, records=tmp_path / "old") == ("records", 2)
+
+
 @pytest.mark.parametrize(
     ("depth", "speedup", "expected"),
     [(72, 1.2, ("adapted from records", 2)), (72, 1.03, ("default", 4)), (4096, 1.2, ("default", 4))],

@@ -123,6 +123,15 @@ def test_the_first_round_flips_the_structural_decisions(make, flips):
     assert all(task.space.complete(flip) in proposed for flip in flips)
 
 
+def test_a_splice_takes_whole_stages_from_the_parents_that_have_the_same_algorithm():
+    space, kernel = convolution().space, {"winograd": 2, "tile_axes": 0}
+    first = space.complete(kernel | {"contraction.unroll": 1, "contraction.rows": 2})
+    second, other = space.complete(kernel | {"map2.row_tiles": 1}), space.complete({"winograd": 0})
+    splices = {key_of(space.splice([first, second, other], random.Random(seed))) for seed in range(40)}
+    mixed = space.complete(kernel), first | {"map2.row_tiles": 1}
+    assert splices == set(map(key_of, (first, second, *mixed)))
+
+
 def test_round_robin_takes_turns_and_holds_to_the_limits():
     tasks = tasks_of()
     assert run_rounds("round-robin", tasks, max_trials=26) == [0, 1, 2, 3, 0, 1, 2]

@@ -36,9 +36,10 @@ class TimedModel:
         """Give the weights and the session new memory, as another process would. Speed varies with where they lie."""
         self._file = temporary_library(self._file)
         self.model = self._model_of(self._file)
-        self._reopen()
+        self.reopen()
 
-    def _reopen(self) -> None:
+    def reopen(self) -> None:
+        """Give only the session new memory."""
         with self.session:  # closed only afterwards, or the new session would get the same memory
             self.session = self.model.session(self._threads)
 

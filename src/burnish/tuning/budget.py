@@ -8,7 +8,7 @@ from burnish.cache import cache_settings
 from burnish.tuning.validation.benchmark import FEWEST_TURNS, PLACEMENTS, ModelBenchmark
 
 CACHED_COMPILE_SHARE = 0.35  # of the first compilation's time, when the kernel cache has all the machine code
-COPY_BYTES_PER_S = 1e9  # at which a library moves to new memory
+COPY_BYTES_PER_S = 5e8  # at which a library moves to new memory
 TIMING_SHARES = (0.025, 0.07)  # the least and the most of the time limit that timing the whole model may take
 TIMING_SECONDS = (0.3, 30)  # the same bounds in seconds, which take precedence
 NOMINAL_LIMIT_S = 75  # stands in for the time limit when there is none
@@ -34,7 +34,7 @@ class Budget:
         """Set time aside for comparisons that each need one more build of the model."""
         timing_s = timing_seconds(self.limit or NOMINAL_LIMIT_S, turn_s)
         build_s = benchmark.link_s + benchmark.compile_s * (CACHED_COMPILE_SHARE if cache_settings() else 1)
-        moves_s = 2 * (PLACEMENTS - 1) * benchmark.untuned.library_bytes / COPY_BYTES_PER_S
+        moves_s = 2 * (PLACEMENTS // benchmark.blocks_per_copy - 1) * benchmark.untuned.library_bytes / COPY_BYTES_PER_S
         total_s = moves_s + comparisons * (build_s + max(timing_s, (FEWEST_TURNS + 1) * turn_s))
         self.reserved_s += total_s
         return Reservation(timing_s, total_s)

@@ -27,6 +27,26 @@ def test_tile_by_tile():
     check(layer("51"), {"x": normal(51, 256)}, tile_axes=1, tile_rows=7)
 
 
+@pytest.mark.parametrize(
+    "decisions",
+    [
+        {"block_tiles": 1},
+        {"vectors": 3, "rows": 4},
+        {"segment": 128, "panels": 3},
+        {"block_tiles": 2, "group_blocks": 3},
+    ],
+    ids=str,
+)
+def test_each_task_adds_up_the_weights_that_are_not_stored(decisions):
+    wanted = {f"contraction.{name}": value for name, value in decisions.items()}
+    check(layer("n", depth=600), {"x": normal(83, 600)}, **wanted)
+
+
+def test_the_weights_do_not_grow():
+    (task,) = tuning.extract_tasks(layer("64"))
+    assert task.space.growth({"strassen": 1}) == 0
+
+
 def test_operands_in_other_layouts():
     text = """g (float[2, 50, 128] x) => (y) <int64[2] flat = {50, 256}> {
         t = Transpose<perm=[1, 0, 2]>(x)  r = Reshape(t, flat)  m = Gemm<transB=1>(r, w)  y = Transpose(m) }"""

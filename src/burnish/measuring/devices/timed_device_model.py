@@ -26,7 +26,7 @@ class TimedDeviceModel(TimedModel):
 
     def move(self) -> None:
         """Only the session moves, since sending the weights again would take too long."""
-        self._reopen()
+        self.reopen()
 
     def _model_of(self, file: LibraryFile) -> DeviceModel:
         return DeviceModel(file, self._device)

@@ -36,6 +36,7 @@ MOST_FLOP, MOST_KERNEL_BYTES = 2e11, 1e9  # a size beyond these is left out too,
 PATIENCE_S = 10  # for a run whose work depends on made-up data, since a Loop may never end on that
 FEWEST_TURNS, MOST_TURNS = 4, 1000
 PLACEMENTS = 4  # the blocks of turns that validate a model, each with the models in new memory
+LARGEST_CACHED_BYTES = 64 << 20
 SETTLE_S = 0.0003  # the pause before each timing, in which the previous session's threads fall asleep
 BACKEND_SETTLE_S = 0.02  # the pause if a back end runs too: OpenMP's threads spin for some milliseconds
 
@@ -116,6 +117,11 @@ class ModelBenchmark:
         """False if the untuned model failed at every size; `failure` then says why."""
         return bool(self._cases)
 
+    @property
+    def blocks_per_copy(self) -> int:
+        """Large weights move less often. That takes long, and their speed varies less, since no cache holds them."""
+        return 1 if self.untuned.library_bytes <= LARGEST_CACHED_BYTES else PLACEMENTS // 2
+
     def build(self, program: Program, scheduler: Scheduler) -> TimedModel:
         if program.graph.externals:
             self._settle_s = BACKEND_SETTLE_S
@@ -172,9 +178,12 @@ class ModelBenchmark:
 
         blocks: list[list[list[Turn]]] = []
         block_s = (deadline - time.monotonic()) / placements
-        for _ in range(placements):
+        for number in range(placements):
             for model in models if blocks else ():
-                model.move()
+                if number % self.blocks_per_copy == 0:
+                    model.move()
+                else:
+                    model.reopen()
             start, block = time.monotonic(), [take_turn()]
             while len(block) < min(map(len, blocks), default=MOST_TURNS // placements):
                 has_time = (time.monotonic() - start) * (len(block) + 1) / len(block) <= block_s
