@@ -12,7 +12,7 @@ from burnish.tuning.search.boosting import Floats, Forest, fit_forest
 SLOWEST = 0.5  # failures and lower speed-ups are clipped to this, since there is no need to rank bad schedules
 FEWEST_TRIALS = 16  # with fewer, the model is not trained
 MOST_TRIALS = 6000  # only the newest are trained on
-GROWTH = 1.3  # the model is trained again when the number of trials has grown by this factor
+GROWTH = 1.5  # the model is trained again when the number of trials has grown by this factor
 
 
 class CostModel(Protocol):

@@ -18,7 +18,8 @@ ScheduleKey: TypeAlias = frozenset[tuple[str, int]]
 STRUCTURAL = ("winograd", "strassen", "tile_axes", "amx", "lanes", "pairing", "segment")
 USUAL_SEGMENT = 256  # the length to try first, if the depth is not yet cut
 KEEP_CHANCE = 0.15  # that a mutation of a structural decision keeps the later ones' values
-CONTRACTION_ODDS = 3  # of mutating a contraction's decision, against another: it takes more time, and compiles sooner
+# Of mutating a decision of a contraction, which takes most of the time; and of one that is slow to build.
+CONTRACTION_ODDS, SLOW_ODDS = 3, 0.4
 
 _MOST_CACHED = 20_000
 
@@ -35,6 +36,21 @@ def key_of(schedule: Decisions) -> ScheduleKey:
 def _of_stage(schedule: Decisions, stage: str) -> dict[str, int]:
     """The decisions of one stage. Those of the whole kernel have the stage ""."""
     return {name: value for name, value in schedule.items() if name.rpartition(".")[0] == stage}
+
+
+def slow_parts(schedule: Decisions) -> set[ScheduleKey]:
+    """The parts of a schedule that take long to build: the whole kernel's decisions, alone and with each map's."""
+    stages = {name.rpartition(".")[0] for name in schedule if _is_slow_to_build(name)}
+    return {key_of(_of_stage(schedule, "") | _of_stage(schedule, stage)) for stage in stages}
+
+
+def _is_slow_to_build(name: str) -> bool:
+    """A decision of the whole kernel changes all its stages, and a map may be one of Winograd's long transforms."""
+    return "." not in name or name.startswith("map")
+
+
+def _mutation_odds(name: str) -> float:
+    return SLOW_ODDS if _is_slow_to_build(name) else CONTRACTION_ODDS if name.startswith("contraction") else 1
 
 
 class Space:
@@ -107,8 +123,7 @@ class Space:
         """Change one decision at random, more often to a near value than to a far one."""
         if not (decisions := self._decisions(schedule)):
             return {}
-        name_odds = [CONTRACTION_ODDS if name.startswith("contraction") else 1 for name in decisions]
-        ((name, decision),) = random.choices(list(decisions.items()), name_odds)
+        ((name, decision),) = random.choices(list(decisions.items()), list(map(_mutation_odds, decisions)))
         place = decision.options.index(decision.value)
         odds = [1 / abs(other - place) if other != place else 0 for other in range(len(decision.options))]
         (value,) = random.choices(decision.options, odds)

@@ -6,14 +6,15 @@ from typing import Protocol
 
 from burnish.records.record import Decisions
 from burnish.tuning.search.cost_model import CostModel
-from burnish.tuning.search.space import ScheduleKey, key_of
+from burnish.tuning.search.space import ScheduleKey, key_of, slow_parts
 from burnish.tuning.tasks import Task
 
 PARENTS = 8
 DONORS = 16  # the fastest schedules, whose stages are spliced
-OFFSPRING = 24  # in each generation
+OFFSPRING = 24  # in each generation, at least
 GENERATIONS = 2
 CROSSOVER_CHANCE = 0.3
+SLOW_SHARE = 10  # one in so many candidates of a round may be slow to build, while there are others
 ATTEMPTS = 200  # random draws without an untried schedule, after which the space counts as exhausted
 
 
@@ -31,6 +32,13 @@ def untried(task: Task, schedules: Iterable[Decisions], count: int | None = None
         if not task.has_tried(schedule) and schedule != task.space.default:
             found[key_of(schedule)] = schedule
     return list(found.values())
+
+
+def _few_slow_first(task: Task, schedules: Sequence[Decisions], most: int) -> list[Decisions]:
+    """Move the schedules that are slow to build to the end, except for the first `most`."""
+    built = slow_parts(task.space.default).union(*(slow_parts(trial.schedule) for trial in task.trials))
+    late = [schedule for schedule in schedules if not slow_parts(schedule) <= built][most:]
+    return [schedule for schedule in schedules if schedule not in late] + late
 
 
 class RandomSearch:
@@ -75,9 +83,8 @@ class EvolutionarySearch:
         parents = [task.best, *(trial.schedule for trial in measured[:PARENTS])]
         offspring: list[Decisions] = [space.complete(changes) for changes in task.transferred_changes.values()]
         for _ in range(GENERATIONS):
-            offspring = ranked(
-                [*offspring, *(child([task.best, *offspring[:PARENTS], *parents]) for _ in range(OFFSPRING))]
-            )
+            children = (child([task.best, *offspring[:PARENTS], *parents]) for _ in range(max(OFFSPRING, count)))
+            offspring = ranked([*offspring, *children])
         flips = ranked(space.flips(task.best))[: (count + 1) // 2]
         steps = ranked(space.neighbours(task.best))
         # A sixth of the round bypasses the cost model, which would otherwise never learn where it is wrong.
@@ -85,6 +92,6 @@ class EvolutionarySearch:
         explorations = untried(task, filter(task.may_pay, mutants), count // 6)
         donors = [task.best, *(trial.schedule for trial in measured[:DONORS])]
         splices = ranked(space.splice(donors, random) for _ in range(2 * count))[: count // 2]
-        wanted = [*task.seeds, *flips, *splices, *steps[: count // 3], *explorations, *offspring, *steps]
-        chosen = untried(task, wanted, count)
+        others = untried(task, [*splices, *steps[: count // 3], *explorations, *offspring, *steps])
+        chosen = untried(task, [*task.seeds, *flips, *_few_slow_first(task, others, -(-count // SLOW_SHARE))], count)
         return chosen or self._random_search.propose(task, count, cost_model)
