@@ -21,12 +21,12 @@ from burnish.compiler.schedule.contraction import instructions
 from burnish.compiler.schedule.contraction.packing import Packing
 from burnish.compiler.schedule.decisions import Decider, Decision, Pick, following, part_sizes
 from burnish.compiler.schedule.layouts import decide_layout
+from burnish.compiler.schedule.sizes import LONG_EXTENT
 from burnish.target import Target
 
 TILES_PER_THREAD = 3  # with fewer, the last tile would keep the other threads waiting
 EVEN_TILE_COUNTS = (6, 8, 10, 12, 16, 24, 32, 48, 64)  # which the usual numbers of threads divide
 TILE_OVERHEAD = 0.05  # what any tile is taken to cost besides its rows, relative to the largest suitable one
-LONG_EXTENT = 512  # the size assumed for a free dimension when buffers must fit the cache; short rows fit anyway
 MOST_RECOMPUTED = 1.3  # the factor by which the tiles' overlapping halos may increase the first stage's work
 
 

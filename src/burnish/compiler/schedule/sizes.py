@@ -9,6 +9,7 @@ from burnish.compiler.ir.node import walk
 from burnish.compiler.schedule.decisions import Decider
 from burnish.target import Target
 
+LONG_EXTENT = 512  # the size assumed for a free dimension when buffers must fit the cache; short rows fit anyway
 STREAM_COUNTS = (1, 2, 3, 4)  # of the places in memory from which a product with one row may read weights at once
 USUAL_STREAMS = 2  # more gain nothing once there is arithmetic to do, and would not fit the registers of AVX2
 TASKS_PER_THREAD = 4  # with fewer, the threads' shares would be uneven

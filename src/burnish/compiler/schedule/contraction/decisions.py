@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from burnish.compiler.ir.expr import Load
+from burnish.compiler.ir.expr import Load, Lookup
 from burnish.compiler.ir.graph import Stage
 from burnish.compiler.ir.index import ceil_div, extents, nominal, nonnegative, product, stride
 from burnish.compiler.ir.loops import AMX_SIDE
-from burnish.compiler.ir.node import find
+from burnish.compiler.ir.node import contains, find
 from burnish.compiler.ir.program import STRIP
 from burnish.compiler.schedule.contraction import saturation, streaming
 from burnish.compiler.schedule.contraction.amx import defaults as amx
@@ -23,7 +23,7 @@ from burnish.compiler.schedule.contraction.register_tile import (
 from burnish.compiler.schedule.contraction.segments import STEP_MULTIPLE, Segments
 from burnish.compiler.schedule.decisions import Decider, following
 from burnish.compiler.schedule.interleaving import is_long_chain, most_chains
-from burnish.compiler.schedule.sizes import STREAM_COUNTS, TASKS_PER_THREAD
+from burnish.compiler.schedule.sizes import LONG_EXTENT, STREAM_COUNTS, TASKS_PER_THREAD
 from burnish.target import CACHE_LINE_BYTES, Target
 
 ROWS_PER_FETCH = 256  # that use a panel before the next is fetched, if the weights do not stay in the cache
@@ -48,6 +48,7 @@ class ContractionSchedule:
     prefetch: bool  # whether the next panel of a constant is prefetched
     loop_epilogue: bool  # whether the epilogue is a loop over the tile's rows in memory, or written out for each
     epilogue_rows: int = 1  # whose epilogues are interleaved
+    prefetch_rows: bool = False  # whether the next block of `a` is prefetched instead
     segment: int = 0  # the most steps of the depth to take at a time; or 0 for all, as far as accuracy allows
     panels: int = 1  # in one task
     pairing: bool = False  # whether Winograd's inner product is used
@@ -153,7 +154,7 @@ def _decide_for_vectors(stage: Stage, target: Target, decider: Decider) -> Contr
     steps = nominal(operands.merged_depth[1][-1].extent)
     unrolls = () if pairing else (count for count in (1, 2, 4, 8) if count == 4 or 2 * count <= steps)
     prefetches = tiles > 1 and (not weights_stay or m <= MOST_COLD_ROWS)
-    return ContractionSchedule(
+    schedule = ContractionSchedule(
         lanes=lanes,
         vectors=vectors,
         rows=rows,
@@ -170,6 +171,19 @@ def _decide_for_vectors(stage: Stage, target: Target, decider: Decider) -> Contr
         fewest_tasks=1 if target.threads == 1 else target.threads * (1 if pairing else TASKS_PER_THREAD),
         strip=strip_width(operands, target),
     )
+    if schedule.prefetch or segment or not _has_cold_rows(operands, target):
+        return schedule
+    return replace(schedule, prefetch_rows=decider.flag("prefetch_rows", True))
+
+
+def _has_cold_rows(operands: Operands, target: Target) -> bool:
+    """Whether `a` is a matrix that overflows the L2 cache, with rows of several cache lines."""
+    a, depth = find(Load, operands.a)[0], product(extents(operands.depth))
+    if a.tensor.role != "variable" or len(operands.rows) != 1 or not isinstance(depth, int) or contains(Lookup, a):
+        return False
+    row_size, item_bytes = stride(a.indices[0], operands.rows[0]), a.dtype.itemsize
+    is_long = isinstance(row_size, int) and row_size * item_bytes >= 4 * CACHE_LINE_BYTES
+    return operands.is_packed and is_long and nominal(a.tensor.size, LONG_EXTENT) * item_bytes > target.l2_bytes
 
 
 def _decide_epilogue_rows(stage: Stage, rows: int, vectors: int, target: Target, decider: Decider) -> int:

@@ -1,12 +1,13 @@
 """Lowers a contraction: the loops over a task's segments, panels and register tiles, and the tiles' epilogues."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from burnish.compiler.ir.expr import FALSE, Expr, Tensor, inside
+from burnish.compiler.ir.expr import FALSE, Expr, Load, Tensor, inside
 from burnish.compiler.ir.graph import Stage
-from burnish.compiler.ir.index import Index, Var, ceil_div, clamp, maximum
+from burnish.compiler.ir.index import Index, Var, ceil_div, clamp, maximum, nominal, stride
 from burnish.compiler.ir.loops import Function
-from burnish.compiler.ir.node import substitute
+from burnish.compiler.ir.node import find, substitute
 from burnish.compiler.ir.program import Recipe
 from burnish.compiler.schedule.builder import either_function
 from burnish.compiler.schedule.contraction.amx.lowering import AmxTiles
@@ -15,7 +16,7 @@ from burnish.compiler.schedule.contraction.decisions import ContractionSchedule
 from burnish.compiler.schedule.contraction.microkernel import Microkernel
 from burnish.compiler.schedule.contraction.operands import Operands
 from burnish.compiler.schedule.contraction.pairing import ScaledRows
-from burnish.compiler.schedule.contraction.panels import Panel, Panels
+from burnish.compiler.schedule.contraction.panels import Lookahead, Panel, Panels
 from burnish.compiler.schedule.contraction.results import StoredSums, write_epilogue
 from burnish.compiler.schedule.contraction.segments import Segment
 
@@ -87,6 +88,20 @@ class _Tiles:
         """The number of a tile's first row. For the tile after the last, it is the number of rows."""
         return self.task.code.let(tile * (self.height - 1) + clamp(tile, 0, self.tall_count), self.task.row_count + 1)
 
+    def _next_rows(self, panel: Panel, first_row: dict[Var, Index]) -> Lookahead:
+        """A tile's share of the rows that take its place in the next block.
+
+        The first panel that meets a block would otherwise wait for all of it. So every panel's tiles fetch a part.
+        """
+        task, operands, schedule = self.task, self.task.operands, self.task.schedule
+        a = find(Load, operands.a)[0]
+        tile_size = schedule.rows * nominal(stride(a.indices[0], operands.rows[0]) or 0)
+        share = -(-tile_size // nominal(task.panel_count))
+        own = substitute(a.indices[0], first_row | dict.fromkeys(operands.depth, 0))
+        start = own + schedule.block_tiles * schedule.group_blocks * tile_size + panel.number * share
+        pace = -(-share // max(nominal(task.depth), 1))
+        return Lookahead(a.tensor, (task.code.let(start, 2**60),), pace, pace)
+
     def _scale_rows(self, scaled: ScaledRows, segment: Segment) -> None:
         task, top = self.task, self._top(self.first)
         for row in task.code.loop(task.row_count, top, self._top(self.end)):
@@ -103,6 +118,8 @@ class _Tiles:
                 lack = self.heights[0] - height
                 sums: Sequence[Sequence[Expr]]
                 rows = [task.at_row(top + row) for row in range(height)]
+                if task.schedule.prefetch_rows:
+                    kernel = replace(kernel, ahead=self._next_rows(kernel.panel, rows[0]))
                 if self.scaled is None:
                     sums = kernel.multiply(rows, max(task.schedule.unroll // 2**lack, 1))
                 else:

@@ -58,7 +58,7 @@ class Panel:
 
 @dataclass(frozen=True, slots=True)
 class Lookahead:
-    """A tile's share of the weights that come next, to prefetch: `pace` elements a step from each start."""
+    """A tile's share of what comes next, to prefetch: `pace` elements a step from each start."""
 
     tensor: Tensor
     starts: tuple[Index, ...]
