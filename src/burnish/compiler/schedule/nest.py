@@ -43,11 +43,12 @@ from burnish.compiler.ir.index import (
 from burnish.compiler.ir.loops import Function
 from burnish.compiler.ir.node import Node, find, substitute, walk
 from burnish.compiler.schedule.algorithms.tiling import is_in_tile
-from burnish.compiler.schedule.builder import NO_AXIS, LoopBuilder, accumulate, accumulator, lane_of, transposed
+from burnish.compiler.schedule.builder import NO_AXIS, LoopBuilder, accumulate, lane_of, transposed
 from burnish.compiler.schedule.decisions import Decider
 from burnish.compiler.schedule.independence import independent_axes
 from burnish.compiler.schedule.interleaving import IN_TURNS, is_long_chain, store_in_turns
 from burnish.compiler.schedule.sizes import TASK_WORK, decide_lanes, natural_lanes
+from burnish.compiler.schedule.taps import reduce_tile
 from burnish.target import Target
 
 SHORTEST_SCATTERED_PART = 64  # elements: tasks that update shorter neighbouring parts contend for cache lines
@@ -90,9 +91,11 @@ def decide(stage: Stage, target: Target, decider: Decider) -> NestSchedule:
         # Independent sums hide the adder's latency, and neighbouring windows share their loads. But a long sum comes
         # from far away in memory, and should use each cache line at once.
         most_rows = max(min(nominal(row.extent), 8), 1)
-        usual_rows = 4 // most_vectors if taps > LONGEST_WINDOW else 4
+        sums = 4 if target.splits_vectors else 8  # for one or two FMA units, with a latency of four cycles
+        usual_rows = sums if most_vectors == 1 and isinstance(row.extent, int) else 4
+        if taps > LONGEST_WINDOW:
+            usual_rows = 4 // most_vectors
         rows = decider.among("rows", min(most_rows, usual_rows), range(1, most_rows + 1))
-        sums = 8 if target.vector_bytes == 64 and not target.splits_vectors else 4  # two full-width FMA units
         vectors = min(max(sums // rows, 1), most_vectors)
     vectors = decider.among("vectors", vectors, range(1, most_vectors + 1))
     column_tiles, row_tiles = 0, 0
@@ -170,13 +173,32 @@ def _block(code: LoopBuilder, stage: Stage, schedule: NestSchedule, indices: Sha
     *rest, row, column = _looped_axes(stage)
     *place, row_block, column_block = indices
     fixed = dict(zip(rest, place, strict=True))
-    for rows in code.tiles(row.extent, 1, schedule.rows, row_block, schedule.row_tiles):
+    for rows in _row_tiles(code, stage, schedule, row_block):
         for sound in _sound_tiles(code, stage, schedule, fixed, rows, column_block):
             for variant in _interior_and_border(code, sound, fixed, row, rows):
                 vectors, per_block = schedule.vectors, schedule.column_tiles
                 for columns in code.tiles(column.extent, schedule.lanes, vectors, column_block, per_block):
                     points = [{**fixed, row: r, column: c} for r in rows for c in columns]
                     _tile(code, variant, points, schedule)
+
+
+def _row_tiles(code: LoopBuilder, stage: Stage, schedule: NestSchedule, block: Index) -> Iterator[Shape]:
+    """Yield the rows of each tile in a block.
+
+    A window's last tile moves back to fit, and stores some results again. One row would take as long as a whole tile.
+    """
+    extent, height, per_block = _looped_axes(stage)[-2].extent, schedule.rows, schedule.row_tiles
+    if stage.family != "window" or extent % height == 0:
+        yield from code.tiles(extent, 1, height, block, per_block)
+        return
+    count = ceil_div(extent, height)
+    for is_tall in code.either(inside(height - 1, extent)):
+        if not is_tall:
+            yield from code.tiles(extent, 1, 1)
+            continue
+        for tile in code.loop(count, block * per_block, minimum((block + 1) * per_block, count)):
+            top = code.let(minimum(tile * height, extent - height), extent - height + 1)
+            yield tuple(top + number for number in range(height))
 
 
 def _sound_tiles(
@@ -229,11 +251,9 @@ def _tile(code: LoopBuilder, stage: Stage, points: list[dict[Var, Index]], sched
     known: list[dict[Node, Index | Expr]] = [dict(point.items()) for point in points]
     if schedule.transposes and _is_whole(stage, points, schedule):
         _load_transposed(code, stage, known, schedule.lanes)
+    *_, row, column = _looped_axes(stage)
     for reduction in stage.reductions:
-        totals = [accumulator(code, reduction, schedule.lanes) for _ in points]
-        for tap in code.nest(reduction.axes, schedule.unroll):
-            for total, values in zip(totals, known, strict=True):
-                accumulate(code, total, reduction.operation, substitute(reduction.body, {**values, **tap}))
+        totals = reduce_tile(code, reduction, known, row, column, schedule.lanes, schedule.unroll)
         for values, total in zip(known, totals, strict=True):
             values[reduction] = cast(total, reduction.dtype)
     for tap in code.nest([axis for axis in stage.inner_axes if axis in stage.axes]):
