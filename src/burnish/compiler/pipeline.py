@@ -22,6 +22,7 @@ from burnish.compiler.frontend.importer import import_model, known_operators
 from burnish.compiler.frontend.reader import ModelSource, read_model
 from burnish.compiler.graph.families import classify
 from burnish.compiler.graph.fusion import fuse
+from burnish.compiler.graph.invariants import hoist_invariants
 from burnish.compiler.graph.kernels import extract_kernels
 from burnish.compiler.graph.layout import choose_layouts
 from burnish.compiler.graph.simplify import inline_views, remove_unused
@@ -141,7 +142,7 @@ PASSES = (
     # These need no target. An ONNX model becomes a graph of stages, and then a program of kernels.
     Pass("import", _import, verify_graph, format_graph),
     Pass("partition", _partition, verify_partition, format_graph),
-    Pass("views", lambda graph, _: inline_views(graph), verify_views, format_graph),
+    Pass("views", lambda graph, _: hoist_invariants(inline_views(graph)), verify_views, format_graph),
     Pass("families", lambda graph, _: classify(graph), verify_families, format_graph),
     Pass("fuse", lambda graph, _: fuse(graph), verify_families, format_graph),
     Pass("layout", lambda graph, _: choose_layouts(graph), verify_flat, format_graph),

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from guarded import check_working_memory, guarded_session, run_with_guarded_ports, scheduled_as
+from guarded import check_working_memory, guarded_session, run_guarded, run_with_guarded_ports, scheduled_as
 from models import assert_same, check, normal, parse, reference
 from needs import needs
 
@@ -62,6 +62,23 @@ def test_a_single_row_reads_large_weights_in_streams(rows, depth, columns):
     for count in [1] if rows == 1 else [0, 1, 2]:
         x = normal(count, depth)
         assert_same(run_with_guarded_ports(session, {"x": x}), [np.float32(np.float64(x) @ w)], tolerance=3e-6)
+
+
+@pytest.mark.parametrize("loop_epilogue", [0, 1])
+@pytest.mark.parametrize("epilogue_rows", [2, 3, 6])
+def test_interleaved_epilogues_and_prefetched_rows_change_no_bit(epilogue_rows, loop_epilogue):
+    text = "g (float[n, 1200] x) => (y) { m = MatMul(x, w)  s = Sigmoid(m)  y = Mul(m, s) }"
+    model, feeds, plans = parse(text, w=normal(1200, 70) / 35), {"x": normal(29, 1200)}, []
+    decisions = {"prefetch": 0, "loop_epilogue": loop_epilogue, "segment": 0, "amx": 0, "vectors": 2, "rows": 6}
+
+    def run(**more):
+        wanted = {f"contraction.{name}": value for name, value in (decisions | more).items()}
+        return run_guarded(model, feeds, scheduled_as(wanted, plans))
+
+    got = run(epilogue_rows=epilogue_rows, prefetch_rows=1)
+    assert plans[0].schedules[0].epilogue_rows == epilogue_rows and plans[0].schedules[0].prefetch_rows
+    assert_same(got, reference(model, feeds))
+    assert np.array_equal(got[0], run(epilogue_rows=1, prefetch_rows=0)[0])
 
 
 def test_working_memory_is_not_overrun():
