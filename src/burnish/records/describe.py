@@ -29,6 +29,8 @@ def describe_cpu(target: Target) -> str:
 @lru_cache(maxsize=1024)
 def describe(kernel: Kernel) -> Work:
     suffix = "" if kernel.exact else " | any algorithm"
+    if any(stage.often_saturates for stage in kernel.stages):  # which changes the decisions that it has
+        suffix += " | large bytes"
     main = max(kernel.stages, key=lambda stage: (stage.family == "contraction", nominal(stage.points)))
     form = " | ".join(f"{stage.family} {describe_type(stage.body.dtype)}" for stage in kernel.stages)
     free = " | free" if contains(Symbol, *(stage.points for stage in kernel.stages)) else ""

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from burnish.compiler.ir.program import Kernel
+from burnish.compiler.schedule.contraction import ContractionSchedule
 from burnish.compiler.schedule.decisions import following
 from burnish.compiler.schedule.plans import Plan, default_plan, make_plan
 from burnish.records.describe import describe, describe_cpu
@@ -22,7 +23,8 @@ _OTHER_MICROKERNELS = (".amx", ".streaming")  # the decisions that choose them
 def lookup_schedule(sources: Sources, kernel: Kernel, target: Target) -> Plan:
     key = describe_cpu(target), target.threads, describe(kernel)
     for found in sources.find(*key):
-        if plan := fitted(kernel, target, found.record.schedule, is_old=found.record.revision < 3):
+        plan = fitted(kernel, target, found.record.schedule, is_old=found.record.revision < 3)
+        if plan and not (found.record.revision < 6 and _tests_saturation(plan)):
             return replace(plan, source=found.source)
     default = default_plan(kernel, target)
     for found in sources.similar(*key):
@@ -30,6 +32,11 @@ def lookup_schedule(sources: Sources, kernel: Kernel, target: Target) -> Plan:
         if changes and (plan := fitted(kernel, target, changes)):
             return replace(plan, source=f"adapted from {found.source}")
     return default
+
+
+def _tests_saturation(plan: Plan) -> bool:
+    """That microkernel came with code revision 6. It needs more registers, so an older record's tile would spill."""
+    return any(isinstance(each, ContractionSchedule) and each.may_saturate for each in plan.schedules)
 
 
 def fitted(kernel: Kernel, target: Target, schedule: Decisions, *, is_old: bool = False) -> Plan | None:

@@ -1,13 +1,19 @@
 """Products of bytes on AVX2, whose instruction may saturate. The reference is int64, since onnxruntime's saturates."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from guarded import check_working_memory, guarded_session, run_with_guarded_ports, scheduled_as
 from models import assert_same, parse
 
+import burnish
+from burnish import tuning
 from burnish.compiler.pipeline import plan
 from burnish.compiler.schedule.plans import default_plan
+from burnish.model import manifest_of
 from burnish.options import Options
+from burnish.records.lines import write_records
 from burnish.target import find_target
 
 AVX2 = find_target("x86-64-v3", 3)
@@ -96,6 +102,7 @@ def test_it_stays_within_its_working_memory():
         ("x86-64-v3", 128, 127, 64, False),  # which would often saturate
         ("x86-64-v3", 0, 127, 12, False),
         ("x86-64-v3", 0, 127, 66, False),
+        ("x86-64-v3,+avx512f", 0, 127, 64, False),  # whose widest vectors have no instructions for bytes
         ("x86-64-v2", 0, 127, 64, False),
         ("x86-64-v3,+avxvnni", 0, 127, 64, False),
     ],
@@ -104,3 +111,18 @@ def test_it_is_used_only_where_it_pays(target, zero, largest_weight, depth, keep
     w = np.random.default_rng(0).integers(-largest_weight, largest_weight, (depth, 32), np.int8)
     (kernel,) = plan(product(w, zero=zero), Options()).kernels
     assert default_plan(kernel, find_target(target)).schedules[-1].may_saturate == keeps_bytes
+
+
+def test_products_that_are_widened_for_their_weights_have_records_of_their_own():
+    models = (product(np.full((64, 32), value, np.int8), zero=128) for value in (3, 127))
+    small, large = (tuning.extract_tasks(model, target="x86-64-v3")[0] for model in models)
+    assert small.space.default.keys() != large.space.default.keys() and small.key != large.key
+
+
+@pytest.mark.parametrize(("revision", "source"), [(5, "default"), (6, "records")])
+def test_a_tile_that_was_tuned_for_widened_operands_is_not_used(tmp_path, revision, source):
+    model, options = product(np.ones((64, 32), np.int8)), {"target": "x86-64-v3"}
+    (task,) = tuning.extract_tasks(model, **options)
+    write_records(tmp_path / "r", [replace(task.choice(), schedule={"contraction.rows": 6}, revision=revision)])
+    (kernel,) = manifest_of(burnish.compile(model, records=tmp_path / "r", **options)).kernels
+    assert kernel.source == source

@@ -5,6 +5,9 @@ import pytest
 from guarded import guarded_session, plain_scheduler, run_with_guarded_ports, scheduled_as
 from models import assert_same, normal, parse, reference
 
+import burnish
+
+FILTERS = normal(24, 1, 5, 5)
 WINDOWS = [
     "Conv<group=24, pads=[2, 2, 2, 2]>(x, w)",
     "Conv<group=24, pads=[5, 1, 3, 4], strides=[1, 2], dilations=[2, 1]>(x, w)",
@@ -13,10 +16,10 @@ WINDOWS = [
 ]
 
 
-def channels_last(window, sides):
+def channels_last(window, sides, w=FILTERS):
     text = f"""g (float[1, {sides}, 24] image) => (y) {{
         x = Transpose<perm=[0, 3, 1, 2]>(image)  z = {window}  y = Transpose<perm=[0, 2, 3, 1]>(z) }}"""
-    return parse(text, w=normal(24, 1, 5, 5))
+    return parse(text, w=w)
 
 
 @pytest.mark.parametrize("window", WINDOWS)
@@ -36,3 +39,10 @@ def test_a_padding_that_is_not_neutral_is_not_passed_over():
         x = Transpose<perm=[0, 3, 1, 2]>(image)  p = Pad(x, pads, fill)  y = Conv<group=8>(p, w) }"""
     model, feeds = parse(text, w=normal(8, 1, 3, 3)), {"image": normal(1, 4, 9, 8)}
     assert_same(run_with_guarded_ports(guarded_session(model), feeds), reference(model, feeds))
+
+
+def test_exact_keeps_the_nan_of_an_infinite_weight_in_the_padding():
+    w, feeds = FILTERS.copy(), {"image": normal(1, 6, 9, 24)}
+    w[:, :, 0, 2] = np.inf
+    (y,) = burnish.compile(channels_last(WINDOWS[0], "6, 9", w), exact=True).session().run(None, feeds)
+    assert np.isnan(y[:, :2]).all() and np.isinf(y[:, 2:]).all()

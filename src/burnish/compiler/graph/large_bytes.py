@@ -19,6 +19,7 @@ _SAMPLE = 1 << 16
 
 
 def often_saturates(graph: Graph, stage: Stage) -> bool:
+    """An estimate from the first weights. Their neighbours in memory stand in for those along the depth."""
     if stage.family != "contraction":
         return False
     b = unconverted(contraction_operands(stage)[1])
@@ -30,7 +31,7 @@ def often_saturates(graph: Graph, stage: Stage) -> bool:
 
 
 def _zero_point(graph: Graph, stage: Stage) -> int:
-    """Unless it is 0, the epilogue or a reader subtracts its product with the weights' sums from the stage's."""
+    """Return the input's zero point. The epilogue or a reader subtracts its product with the weights' sums, if any."""
     readers = [each for each in graph.stages if stage.output in each.inputs] if stage.body in stage.reductions else []
     sums = {*stage.reductions, *(load for each in readers for load in each.loads if load.tensor is stage.output)}
     for node in find(Op, stage.body, *(each.body for each in readers)):

@@ -98,8 +98,9 @@ def decide(stage: Stage, target: Target, decider: Decider) -> NestSchedule:
         rows = decider.among("rows", min(most_rows, usual_rows), range(1, most_rows + 1))
         vectors = min(max(sums // rows, 1), most_vectors)
     vectors = decider.among("vectors", vectors, range(1, most_vectors + 1))
-    column_tiles, row_tiles = 0, 0
-    if stage.family != "map" or not is_in_tile(stage):  # which one thread runs, and which reuses nothing
+    if stage.family == "map" and is_in_tile(stage):  # One thread runs it, and blocks would gain no reuse.
+        column_tiles, row_tiles = 0, 0
+    else:
         column_tiles, row_tiles = _decide_block(stage, rows, vectors * lanes, count, decider)
     # The options are to unroll the innermost reduced axis, the innermost two, and so on: 3x3 by default, 7x7 at most.
     steps = (product(extents(stage.inner_axes[first:])) for first in range(len(stage.inner_axes) + 1))
@@ -185,7 +186,8 @@ def _block(code: LoopBuilder, stage: Stage, schedule: NestSchedule, indices: Sha
 def _row_tiles(code: LoopBuilder, stage: Stage, schedule: NestSchedule, block: Index) -> Iterator[Shape]:
     """Yield the rows of each tile in a block.
 
-    A window's last tile moves back to fit, and stores some results again. One row would take as long as a whole tile.
+    A window's last tile moves back to fit, and stores some results again. Each leftover row on its own would wait for
+    its sum as long as a whole tile does.
     """
     extent, height, per_block = _looped_axes(stage)[-2].extent, schedule.rows, schedule.row_tiles
     if stage.family != "window" or extent % height == 0:
@@ -253,7 +255,7 @@ def _tile(code: LoopBuilder, stage: Stage, points: list[dict[Var, Index]], sched
         _load_transposed(code, stage, known, schedule.lanes)
     *_, row, column = _looped_axes(stage)
     for reduction in stage.reductions:
-        totals = reduce_tile(code, reduction, known, row, column, schedule.lanes, schedule.unroll)
+        totals = reduce_tile(code, stage, reduction, known, row, column, schedule.lanes, schedule.unroll)
         for values, total in zip(known, totals, strict=True):
             values[reduction] = cast(total, reduction.dtype)
     for tap in code.nest([axis for axis in stage.inner_axes if axis in stage.axes]):

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 from burnish.compiler.graph.families import unconverted
 from burnish.compiler.ir.expr import TRUE, Const, Expr, Guard, Inside, Load, Lookup, Op, Reduce, combined
+from burnish.compiler.ir.graph import Stage
 from burnish.compiler.ir.index import Index, Var, stride
 from burnish.compiler.ir.loops import Local
 from burnish.compiler.ir.node import contains, find, substitute
@@ -23,12 +24,12 @@ Tile: TypeAlias = Sequence[Mapping[Any, Index | Expr]]  # for each vector, row b
 
 
 def reduce_tile(
-    code: LoopBuilder, reduction: Reduce, tile: Tile, row: Var, column: Var, lanes: int, unroll: int
+    code: LoopBuilder, stage: Stage, reduction: Reduce, tile: Tile, row: Var, column: Var, lanes: int, unroll: int
 ) -> list[Local]:
     """Return the accumulator of each of the tile's vectors. At most `unroll` taps are written out."""
     totals = [accumulator(code, reduction, lanes) for _ in tile]
     *lines, last = reduction.axes
-    in_line = [each for each in _paddings(reduction) if each.free.isdisjoint((last, row, column))]
+    in_line = [each for each in _paddings(stage, reduction) if each.free.isdisjoint((last, row, column))]
     term = substitute(reduction.body, dict.fromkeys(in_line, TRUE))
     unrolled_lines = unroll // max(last.extent, 1) if isinstance(last.extent, int) else 0
 
@@ -45,10 +46,15 @@ def reduce_tile(
     return totals
 
 
-def _paddings(reduction: Reduce) -> Iterator[Inside]:
-    """The conditions outside which a term leaves the total as it is."""
+def _paddings(stage: Stage, reduction: Reduce) -> Iterator[Inside]:
+    """The conditions outside which a term leaves the total as it is.
+
+    Zero times an infinite weight is NaN. Like a subnormal, that counts only if the user wants exact sums.
+    """
     match reduction:
         case Reduce("add", _, Op("mul", (value, weight))) if _is_weight(weight):
+            if weight.dtype.kind == "f" and stage.may_flush == "nothing":
+                return
             value = unconverted(value)
         case _:
             value = reduction.body

@@ -18,8 +18,9 @@ ScheduleKey: TypeAlias = frozenset[tuple[str, int]]
 STRUCTURAL = ("winograd", "strassen", "tile_axes", "amx", "lanes", "pairing", "segment")
 USUAL_SEGMENT = 256  # the length to try first, if the depth is not yet cut
 KEEP_CHANCE = 0.15  # that a mutation of a structural decision keeps the later ones' values
-# Of mutating a decision of a contraction, which takes most of the time; and of one that is slow to build.
-CONTRACTION_ODDS, SLOW_ODDS = 3, 0.4
+# A mutation picks its decision by these odds, against 1 for any other.
+CONTRACTION_ODDS = 3  # a contraction takes most of a kernel's time
+SLOW_ODDS = 0.4  # for a decision that is slow to build
 
 _MOST_CACHED = 20_000
 

@@ -36,7 +36,7 @@ MOST_FLOP, MOST_KERNEL_BYTES = 2e11, 1e9  # a size beyond these is left out too,
 PATIENCE_S = 10  # for a run whose work depends on made-up data, since a Loop may never end on that
 FEWEST_TURNS, MOST_TURNS = 4, 1000
 PLACEMENTS = 4  # the blocks of turns that validate a model, each with the models in new memory
-LARGEST_CACHED_BYTES = 64 << 20
+LARGEST_CACHED_BYTES = 64 << 20  # of a library that a last-level cache may hold much of
 SETTLE_S = 0.0003  # the pause before each timing, in which the previous session's threads fall asleep
 BACKEND_SETTLE_S = 0.02  # the pause if a back end runs too: OpenMP's threads spin for some milliseconds
 

@@ -126,7 +126,8 @@ def rewrite(stage: Stage) -> tuple[tuple[Stage, ...], dict[Tensor, Recipe]]:
     weight = _original_weight([stored(number) for number in range(4)], z, x)
     steps = unflatten(z * k.extent + k, extents(stage.inner_axes))
     direct = substitute(a, at_row(2 * pair + y) | dict(zip(stage.inner_axes, steps, strict=True))) * weight
-    result = checked_sum(choose(2 * y + x, _output_sums(seven)), seven[::-1], n, (z, k), direct)
+    tested = seven[::-1]  # starting with the product that takes a part of both rows and of both halves of the depth
+    result = checked_sum(choose(2 * y + x, _output_sums(seven)), tested, n, (z, k), direct)
     place = at_row(2 * pair + y) | {column: x * n.extent + n}
     epilogue = replace(
         stage.substitute({**place, stage.reductions[0]: result}),

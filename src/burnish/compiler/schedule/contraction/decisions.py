@@ -48,7 +48,7 @@ class ContractionSchedule:
     prefetch: bool  # whether the next panel of a constant is prefetched
     loop_epilogue: bool  # whether the epilogue is a loop over the tile's rows in memory, or written out for each
     epilogue_rows: int = 1  # whose epilogues are interleaved
-    prefetch_rows: bool = False  # whether the next block of `a` is prefetched instead
+    prefetch_rows: bool = False  # whether the next block of `a` is prefetched; never together with `prefetch`
     segment: int = 0  # the most steps of the depth to take at a time; or 0 for all, as far as accuracy allows
     panels: int = 1  # in one task
     pairing: bool = False  # whether Winograd's inner product is used

@@ -60,7 +60,10 @@ class Microkernel:
                 self._step(sums, start + first + step, elements(first + step))
 
     def _tested_steps(self, sums: Sums, start: Index, elements: Elements, count: Index, unroll: int) -> None:
-        """Write the loop over an axis in runs, each of which is first tested as saturation.py describes."""
+        """Write the loop over an axis in runs, each of which is first tested as saturation.py describes.
+
+        If the weights are not known, nothing can be tested, and every run is split.
+        """
         code, lanes, risky = self.task.code, self.task.schedule.lanes, self.panel.risky
         size = lanes if risky is None else saturation.run_length(self.task.operands, lanes)
 

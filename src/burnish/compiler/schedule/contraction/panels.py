@@ -118,7 +118,7 @@ class Panels:
         return self._step_squares[flatten((*task.batch.values(), step), (*extents(task.operands.batch), task.depth))]
 
     def each(self, segment: Segment) -> Iterator[Panel]:
-        """Write the loop over the task's panels."""
+        """Write the loop over the task's panels. If some are sums, its body is written once for each kind."""
         task = self.task
         for slot in task.code.loop(task.schedule.panels, 0, self.count):
             number, firsts = self.first + slot, range(0, task.width, task.schedule.lanes)

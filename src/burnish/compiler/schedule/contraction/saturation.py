@@ -32,7 +32,8 @@ LARGEST_SAFE_PAIR = 128  # the magnitude of a sum of two weights, whose product 
 
 
 def is_needed(operands: Operands, target: Target) -> bool:
-    return operands.dot == "dot_u8" and "avx2" in target.features and not target.multiplies_bytes
+    has_instruction = ("avx512bw" if target.vector_bytes == 64 else "avx2") in target.features
+    return operands.dot == "dot_u8" and has_instruction and not target.multiplies_bytes
 
 
 def can_test(operands: Operands) -> bool:
