@@ -176,7 +176,8 @@ def _block(code: LoopBuilder, stage: Stage, schedule: NestSchedule, indices: Sha
     fixed = dict(zip(rest, place, strict=True))
     for rows in _row_tiles(code, stage, schedule, row_block):
         for sound in _sound_tiles(code, stage, schedule, fixed, rows, column_block):
-            for variant in _interior_and_border(code, sound, fixed, row, rows):
+            is_too_short = stage.family == "window" and len(rows) < schedule.rows  # to have much of an interior
+            for variant in [sound] if is_too_short else _interior_and_border(code, sound, fixed, row, rows):
                 vectors, per_block = schedule.vectors, schedule.column_tiles
                 for columns in code.tiles(column.extent, schedule.lanes, vectors, column_block, per_block):
                     points = [{**fixed, row: r, column: c} for r in rows for c in columns]
