@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import zip_longest
 
-from burnish.compiler.ir.expr import Cast, Expr, Op
+from burnish.compiler.ir.expr import Cast, Expr, Guard, Op
 from burnish.compiler.ir.graph import Stage
-from burnish.compiler.ir.node import Node
+from burnish.compiler.ir.node import Node, substitute
 from burnish.compiler.schedule.builder import LoopBuilder
 from burnish.target import Target
 
@@ -26,7 +26,14 @@ def is_long_chain(value: Expr) -> bool:
 
 @lru_cache(maxsize=4096)
 def _chain_length(node: Node) -> int:
-    return 1 + max(map(_chain_length, node.children)) if isinstance(node, Op | Cast) else 0
+    return max((1 + _chain_length(operand) for operand in _operands(node)), default=0)
+
+
+def _operands(node: Node) -> Sequence[Node]:
+    """Those that are always computed. A guard's own value may not be, such as a sine's way with a large angle."""
+    if isinstance(node, Guard):
+        return node.condition, node.otherwise
+    return node.children if isinstance(node, Op | Cast) else ()
 
 
 def most_chains(target: Target) -> int:
@@ -39,11 +46,11 @@ def interleaved(code: LoopBuilder, values: Sequence[Expr]) -> list[Expr]:
     done: dict[Node, Expr] = {}
 
     def operations(node: Node) -> Iterator[Expr]:
-        if isinstance(node, Op | Cast) and node.lanes > 1 and node not in done:
-            for child in node.children:
-                yield from operations(child)
+        if isinstance(node, Op | Cast | Guard) and node.lanes > 1 and node not in done:
+            for operand in _operands(node):
+                yield from operations(operand)
             if node not in done:  # another value may share it, and have had its turn meanwhile
-                done[node] = code.local(node.rebuild(*(done.get(child, child) for child in node.children)))
+                done[node] = code.local(substitute(node, done))
                 yield node
 
     for _ in zip_longest(*map(operations, values)):

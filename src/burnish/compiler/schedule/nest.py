@@ -258,7 +258,7 @@ def _tile(code: LoopBuilder, stage: Stage, points: list[dict[Var, Index]], sched
     for reduction in stage.reductions:
         totals = reduce_tile(code, stage, reduction, known, row, column, schedule.lanes, schedule.unroll)
         for values, total in zip(known, totals, strict=True):
-            values[reduction] = cast(total, reduction.dtype)
+            values[reduction] = code.local(cast(total, reduction.dtype))  # so that what follows can leave later loops
     for tap in code.nest([axis for axis in stage.inner_axes if axis in stage.axes]):
         _store(code, [stage.substitute({**values, **tap}) for values in known])
 
