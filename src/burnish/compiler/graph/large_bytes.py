@@ -13,7 +13,7 @@ from burnish.compiler.ir.node import find
 from burnish.compiler.ir.scalars import INT8, INT16, highest
 
 USUAL_SPREAD = 40  # by which a large input exceeds its zero point
-MIDDLE = 128  # stands for a zero point that is known only at run time
+ASSUMED_ZERO_POINT = 128  # where the true one is known only at run time
 MOST_SATURATING = 2e-4  # as a share of the pairs of weights. One test covers 256 of them
 _SAMPLE = 1 << 16
 
@@ -37,5 +37,5 @@ def _zero_point(graph: Graph, stage: Stage) -> int:
     for node in find(Op, stage.body, *(each.body for each in readers)):
         match node:
             case Op("sub", (total, Op("mul", (zero, _)))) if total in sums:
-                return int(zero.value) if isinstance(zero, Const) else MIDDLE
+                return int(zero.value) if isinstance(zero, Const) else ASSUMED_ZERO_POINT
     return 0

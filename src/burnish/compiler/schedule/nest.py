@@ -86,7 +86,9 @@ def decide(stage: Stage, target: Target, decider: Decider) -> NestSchedule:
     most_vectors = 1 if stage.unrolled_axes else max(min(nominal(column.extent) // lanes, 4), 1)
     is_light = len(stage.body.descendants) < 15
     rows = 1
-    vectors = 2 if is_light and most_vectors == 4 else most_vectors if is_long_chain(stage.body) else 1
+    vectors = most_vectors if is_long_chain(stage.body) else 1
+    if is_light and most_vectors == 4:
+        vectors = 2
     if stage.inner_axes:
         # Independent sums hide the adder's latency, and neighbouring windows share their loads. But a long sum comes
         # from far away in memory, and should use each cache line at once.
@@ -176,8 +178,9 @@ def _block(code: LoopBuilder, stage: Stage, schedule: NestSchedule, indices: Sha
     fixed = dict(zip(rest, place, strict=True))
     for rows in _row_tiles(code, stage, schedule, row_block):
         for sound in _sound_tiles(code, stage, schedule, fixed, rows, column_block):
-            is_too_short = stage.family == "window" and len(rows) < schedule.rows  # to have much of an interior
-            for variant in [sound] if is_too_short else _interior_and_border(code, sound, fixed, row, rows):
+            # Rows too few to fill a window's tile are mostly border, so code for an interior would be wasted.
+            is_short = stage.family == "window" and len(rows) < schedule.rows
+            for variant in [sound] if is_short else _interior_and_border(code, sound, fixed, row, rows):
                 vectors, per_block = schedule.vectors, schedule.column_tiles
                 for columns in code.tiles(column.extent, schedule.lanes, vectors, column_block, per_block):
                     points = [{**fixed, row: r, column: c} for r in rows for c in columns]
@@ -258,7 +261,8 @@ def _tile(code: LoopBuilder, stage: Stage, points: list[dict[Var, Index]], sched
     for reduction in stage.reductions:
         totals = reduce_tile(code, stage, reduction, known, row, column, schedule.lanes, schedule.unroll)
         for values, total in zip(known, totals, strict=True):
-            values[reduction] = code.local(cast(total, reduction.dtype))  # so that what follows can leave later loops
+            # A copy that never changes lets what is computed from it be hoisted out of the later loops.
+            values[reduction] = code.local(cast(total, reduction.dtype))
     for tap in code.nest([axis for axis in stage.inner_axes if axis in stage.axes]):
         _store(code, [stage.substitute({**values, **tap}) for values in known])
 

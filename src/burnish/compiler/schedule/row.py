@@ -73,8 +73,8 @@ def lower(stage: Stage, schedule: RowSchedule) -> Function:
                     for point, values, result in zip(points, tile, results, strict=True):
                         values[node] = value = code.local(result)
                         code.store(load.tensor, substitute(position, point), value)
-                for partial, values in zip(totals, tile, strict=False):
-                    accumulate(code, partial, reduction.operation, substitute(reduction.body, values))
+                for running_sum, values in zip(totals, tile, strict=False):
+                    accumulate(code, running_sum, reduction.operation, substitute(reduction.body, values))
             total = Across(reduction.operation, combined(reduction.operation, totals))
             known[reduction] = code.local(cast(total, reduction.dtype))
             kept |= rows

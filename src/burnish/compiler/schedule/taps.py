@@ -29,8 +29,8 @@ def reduce_tile(
     """Return the accumulator of each of the tile's vectors. At most `unroll` taps are written out."""
     totals = [accumulator(code, reduction, lanes) for _ in tile]
     *lines, last = reduction.axes
-    in_line = [each for each in _paddings(stage, reduction) if each.free.isdisjoint((last, row, column))]
-    term = substitute(reduction.body, dict.fromkeys(in_line, TRUE))
+    line_guards = [each for each in _paddings(stage, reduction) if each.free.isdisjoint((last, row, column))]
+    term = substitute(reduction.body, dict.fromkeys(line_guards, TRUE))
     unrolled_lines = unroll // max(last.extent, 1) if isinstance(last.extent, int) else 0
 
     def steps() -> Iterable[tuple[int, Index]]:
@@ -39,7 +39,7 @@ def reduce_tile(
         return ((vector, tap) for tap in code.loop(last.extent) for vector in range(len(tile)))
 
     for line in code.nest(lines, max(unrolled_lines, 1)):
-        for _ in code.when(substitute(combined("and", [TRUE, *in_line]), {**tile[0], **line})):
+        for _ in code.when(substitute(combined("and", [TRUE, *line_guards]), {**tile[0], **line})):
             for vector, tap in steps():
                 value = substitute(term, {**tile[vector], **line, last: tap})
                 accumulate(code, totals[vector], reduction.operation, value)

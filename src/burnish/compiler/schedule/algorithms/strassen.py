@@ -48,17 +48,13 @@ def _output_sums(m: Sequence[T]) -> list[T]:
 
 def _original_weight(stored: Sequence[Expr], z: Var, x: Var) -> Expr:
     """The weight in quarter (z, x), from the stored sums at the same place."""
-
-    def where(condition: Expr, value: Expr) -> Expr:
-        return select(condition, value, 0)
-
     is_right, is_lower = op("eq", value_of(x), 1), op("eq", value_of(z), 1)
     return original_weight(
         [
             select(is_right, stored[0], -stored[0]),
-            where(is_right & ~is_lower, stored[1]),
-            where(~is_right & is_lower, stored[2]),
-            where(is_right, stored[3]),
+            select(is_right & ~is_lower, stored[1], 0),
+            select(~is_right & is_lower, stored[2], 0),
+            select(is_right, stored[3], 0),
         ]
     )
 

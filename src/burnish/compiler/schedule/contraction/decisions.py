@@ -47,12 +47,12 @@ class ContractionSchedule:
     unroll: int  # of the innermost loop over the depth
     prefetch: bool  # whether the next panel of a constant is prefetched
     loop_epilogue: bool  # whether the epilogue is a loop over the tile's rows in memory, or written out for each
-    epilogue_rows: int = 1  # whose epilogues are interleaved
+    epilogue_rows: int = 1  # how many of a tile's rows have their epilogues interleaved
     prefetch_rows: bool = False  # whether the next block of `a` is prefetched; never together with `prefetch`
     segment: int = 0  # the most steps of the depth to take at a time; or 0 for all, as far as accuracy allows
     panels: int = 1  # in one task
     pairing: bool = False  # whether Winograd's inner product is used
-    may_saturate: bool = False  # whether bytes are multiplied by an instruction that may, and so are tested first
+    may_saturate: bool = False  # whether it uses `vpmaddubsw`, and so must test the inputs (saturation.py)
     fewest_tasks: int = 1  # a task takes fewer panels if a run with few rows would otherwise have fewer tasks than this
     strip: int = 0  # the columns that constant weights are packed in; or 0 for a panel's
     amx: bool = False  # whether the tile is in AMX's registers

@@ -32,6 +32,7 @@ LARGEST_SAFE_PAIR = 128  # the magnitude of a sum of two weights, whose product 
 
 
 def is_needed(operands: Operands, target: Target) -> bool:
+    """Whether the operands are bytes, and `vpmaddubsw` is the target's best instruction for those."""
     has_instruction = ("avx512bw" if target.vector_bytes == 64 else "avx2") in target.features
     return operands.dot == "dot_u8" and has_instruction and not target.multiplies_bytes
 
